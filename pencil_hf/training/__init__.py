@@ -1,0 +1,1 @@
+"""From a traced algorithm to batches for `Trainer`."""
