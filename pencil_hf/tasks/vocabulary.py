@@ -1,0 +1,30 @@
+"""Word-level tokenizers: tokens are split at white space, and a newline is a token."""
+
+from collections.abc import Iterable
+
+from tokenizers import Regex, Tokenizer, models, pre_tokenizers, processors
+from transformers import PreTrainedTokenizerFast
+
+from ..training.markers import CALL, RETURN, SEP
+
+START, END_OF_PROMPT, END = "<|startoftext|>", "<|endofprompt|>", "<|endoftext|>"
+
+
+def word_tokenizer(words: Iterable[str]) -> PreTrainedTokenizerFast:
+    """A tokenizer for these words and the markers. It opens each text with the start token, and refuses other words."""
+    vocabulary = dict.fromkeys([END, START, END_OF_PROMPT, CALL, SEP, RETURN, *words])
+    ids = {word: index for index, word in enumerate(vocabulary)}
+    # The unknown token is not in the vocabulary, so an unknown word raises.
+    tokenizer = Tokenizer(models.WordLevel(ids, unk_token="[UNK]"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"\n|\S+"), behavior="removed", invert=True)
+    tokenizer.post_processor = processors.TemplateProcessing(f"{START} $A", special_tokens=[(START, ids[START])])
+    wrapped = PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        bos_token=START,
+        eos_token=END,
+        pad_token=END,
+        padding_side="left",
+        model_input_names=["input_ids", "attention_mask"],
+    )
+    wrapped.add_tokens([END_OF_PROMPT, CALL, SEP, RETURN], special_tokens=True)
+    return wrapped

@@ -1,0 +1,90 @@
+"""A stock GPT-2, started and optimised so that it learns an algorithm in minutes."""
+
+import math
+from typing import Any
+
+import torch
+from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedModel, PreTrainedTokenizerBase
+
+
+def small_gpt2(
+    tokenizer: PreTrainedTokenizerBase, *, layers: int = 4, width: int = 128, heads: int = 4, context: int = 2048
+) -> GPT2LMHeadModel:
+    """A new `GPT2LMHeadModel` for the tokenizer, whose first layers already know how to look a few tokens back."""
+    config = GPT2Config(
+        vocab_size=len(tokenizer),
+        n_positions=context,
+        n_embd=width,
+        n_layer=layers,
+        n_head=heads,
+        activation_function="relu",
+        resid_pdrop=0.0,
+        embd_pdrop=0.0,
+        attn_pdrop=0.0,
+        tie_word_embeddings=False,
+        bos_token_id=tokenizer.bos_token_id,
+        eos_token_id=tokenizer.eos_token_id,
+        pad_token_id=tokenizer.pad_token_id,
+    )
+    model = GPT2LMHeadModel(config)
+    _seed_positions(model)
+    return model
+
+
+@torch.no_grad()
+def _seed_positions(model: GPT2LMHeadModel) -> None:
+    """Puts frozen sinusoids in half the channels and tokens in the other half, and aims heads at nearby tokens."""
+    config, body = model.config, model.transformer
+    pairs = config.n_embd // 4
+    frequencies = 0.9 * math.pi * 2000.0 ** -torch.linspace(0, 1, pairs)
+    angles = torch.arange(config.n_positions)[:, None] * frequencies
+    body.wpe.weight.zero_()[:, : 2 * pairs] = 0.3 * torch.cat([angles.cos(), angles.sin()], dim=1)
+    body.wpe.weight.requires_grad_(False)
+    body.wte.weight.normal_(std=0.2)[:, : 2 * pairs] = 0
+
+    for head in range(config.n_head):
+        _aim(body.h[0].attn, head, frequencies, back=head + 1, gain=2.0)
+    for block in body.h[1:2]:
+        for head in range(config.n_head // 2):
+            _aim(block.attn, head, frequencies, back=head + 1, gain=1.0)
+
+
+def _aim(attention: Any, head: int, frequencies: torch.Tensor, back: int, gain: float) -> None:
+    """Makes a head's score the sum of cos(frequency x (distance - back)), which peaks `back` tokens behind."""
+    pairs, size = len(frequencies), attention.head_dim
+    query, key, _ = (
+        part[:, head * size : (head + 1) * size] for part in attention.c_attn.weight.split(attention.embed_dim, dim=1)
+    )
+    query.zero_()
+    key.zero_()
+    for slot, pair in enumerate(torch.linspace(0, 0.8 * (pairs - 1), size // 2).round().long().tolist()):
+        cos, sin = math.cos(frequencies[pair] * back), math.sin(frequencies[pair] * back)
+        rows, columns = slice(pair, pair + pairs + 1, pairs), slice(2 * slot, 2 * slot + 2)
+        key[rows, columns] = gain * torch.eye(2)
+        query[rows, columns] = gain * torch.tensor([[cos, -sin], [sin, cos]])
+
+
+class MuonWithAdamW(torch.optim.Optimizer):
+    """Muon for the matrices inside the blocks and AdamW for the rest, as the one optimizer that `Trainer` takes."""
+
+    def __init__(self, matrices: list[torch.nn.Parameter], others: list[torch.nn.Parameter], lr: float) -> None:
+        self.parts = [
+            torch.optim.Muon(matrices, lr=lr, weight_decay=0.01, adjust_lr_fn="match_rms_adamw"),
+            torch.optim.AdamW(others, lr=lr, betas=(0.9, 0.98), weight_decay=0.0, fused=True),
+        ]
+        super().__init__([part.param_groups[0] for part in self.parts], {"lr": lr})
+
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for part, group in zip(self.parts, self.param_groups, strict=True):
+            # Loading a checkpoint replaces the groups and the state, so the parts are handed them at each step.
+            part.param_groups, part.state = [group], self.state
+            part.step()
+
+
+def muon(model: PreTrainedModel, lr: float = 2e-3) -> torch.optim.Optimizer:
+    """The optimizer for a small model: `Trainer(..., optimizers=(muon(model), None))`."""
+    tables = {id(model.get_input_embeddings().weight), id(model.get_output_embeddings().weight)}
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    matrices = [parameter for parameter in trained if parameter.ndim == 2 and id(parameter) not in tables]
+    others = [parameter for parameter in trained if parameter.ndim != 2 or id(parameter) in tables]
+    return MuonWithAdamW(matrices, others, lr)
