@@ -45,9 +45,13 @@ def find_reduction(context: Sequence[int], markers: Markers) -> Reduction | None
 
 
 def _last(context: Sequence[int], token: int, stop: int) -> int:
-    for index in range(stop - 1, -1, -1):
-        if context[index] == token:
-            return index
+    # Ever longer stretches, so that the cost follows the distance and not the context's length.
+    span = 64
+    while stop > 0:
+        start = max(stop - span, 0)
+        if token in (stretch := context[start:stop]):
+            return stop - 1 - stretch[::-1].index(token)
+        stop, span = start, span * 4
     return -1
 
 

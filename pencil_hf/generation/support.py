@@ -53,3 +53,22 @@ def context_limit(config: Any) -> int | None:
     config = config.get_text_config(decoder=True)
     limits = (getattr(config, field, None) for field in CONTEXT_FIELDS)
     return next((limit for limit in limits if limit and limit > 0), None)
+
+
+def attention_windows(config: Any) -> dict[str, int | None]:
+    """How many positions back each kind of layer in the model sees, itself included; `None` for all of them."""
+    config = config.get_text_config(decoder=True)
+    window = getattr(config, "sliding_window", None) or None
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention" if window else "full_attention"]
+    return {kind: window if kind == "sliding_attention" else None for kind in kinds}
+
+
+def check_adapters(model: Any) -> None:
+    """Raises `NotImplementedError` for a PEFT method that acts on whole sequences and not on each token."""
+    wrapper = getattr(getattr(model, "prepare_inputs_for_generation", None), "__self__", None)
+    adapter = getattr(wrapper, "active_peft_config", None)
+    if getattr(adapter, "is_prompt_learning", False) or getattr(adapter, "alora_invocation_tokens", None):
+        raise NotImplementedError("pencil=True does not support prompt tuning, prefix tuning or activated LoRA.")
+    hooks = (hook for module in model.modules() for hook in module._forward_pre_hooks.values()) if adapter else ()
+    if any("adapter_names" in getattr(hook, "keywords", ()) for hook in hooks):
+        raise NotImplementedError("pencil=True does not support adapter_names: choose one adapter with set_adapter.")

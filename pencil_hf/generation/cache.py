@@ -1,0 +1,109 @@
+"""A key-value cache in which every row has its own length."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from transformers.cache_utils import Cache, DynamicLayer
+
+
+def grown(buffer: torch.Tensor, rows: int, length: int) -> torch.Tensor:
+    """`buffer` of shape `[rows, heads, capacity, size]`, or a larger copy if it has too few rows or places."""
+    old_rows, heads, capacity, size = buffer.shape
+    if rows <= old_rows and length <= capacity:
+        return buffer
+    # Zeros, because masked places are still multiplied by their zero weight.
+    larger = buffer.new_zeros(max(rows, old_rows), heads, capacity if length <= capacity else length * 3 // 2, size)
+    larger[:old_rows, :, :capacity] = buffer
+    return larger
+
+
+class PencilLayer(DynamicLayer):
+    """One layer's buffers. New keys and values go after each row's own length, so erasing moves no memory."""
+
+    def __init__(self, rows: slice, lengths: list[int]) -> None:
+        super().__init__()
+        self.rows = rows
+        self.lengths = lengths
+        self.buffers: list[torch.Tensor] = []
+
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        batch, _, width, _ = key_states.shape
+        if not self.is_initialized:
+            self.dtype, self.device, self.is_initialized = key_states.dtype, key_states.device, True
+            self.buffers = [states[:0, :, :0] for states in (key_states, value_states)]
+        starts = self.lengths or [0] * batch
+        self.rows = slice(self.rows.start, self.rows.start + batch)
+        self.lengths = [start + width for start in starts]
+        length = max(self.lengths)
+        self.buffers = [grown(buffer, self.rows.stop, length) for buffer in self.buffers]
+        self.keys, self.values = (buffer[self.rows, :, :length] for buffer in self.buffers)
+
+        if min(starts) == max(starts):
+            self.keys[:, :, starts[0] :] = key_states
+            self.values[:, :, starts[0] :] = value_states
+        else:
+            places = (torch.tensor(starts)[:, None] + torch.arange(width)).to(self.device)[:, None, :, None]
+            self.keys.scatter_(2, places.expand_as(key_states), key_states)
+            self.values.scatter_(2, places.expand_as(value_states), value_states)
+        return self.keys, self.values
+
+    def get_seq_length(self) -> int:
+        return max(self.lengths, default=0)
+
+    def crop(self, tokens_to_remove: int) -> None:
+        if tokens_to_remove > 0:
+            raise ValueError("crop() takes minus the number of tokens to remove. To give lengths, use keep().")
+        self.lengths = [max(length + tokens_to_remove, 0) for length in self.lengths]
+
+    def reset(self) -> None:
+        self.lengths = []
+
+    def _refuse_reordering(self, *args: Any) -> None:
+        raise NotImplementedError("PencilCache does not reorder or repeat rows, as beam search would need.")
+
+    reorder_cache = batch_repeat_interleave = batch_select_indices = _refuse_reordering
+
+
+class PencilCache(Cache):
+    """A cache whose rows are cut back independently, at no cost.
+
+    Layers may differ in head count and in key and value size. Sliding-window layers keep every live token, since a
+    reduction brings older ones back into the window. While the rows are equally long it works as a `DynamicCache`
+    does. Once they differ, the caller passes `position_ids` and a 4D mask, as `generate` does.
+
+    Example:
+
+    ```python
+    cache = PencilCache()
+    model(torch.tensor([C + [CALL] + T + [SEP] + A]), past_key_values=cache)
+    cache.keep([len(C)])
+    logits = model(torch.tensor([A]), past_key_values=cache).logits  # as if the model had only read C + A
+    ```
+    """
+
+    def __init__(self) -> None:
+        super().__init__(layers=[])
+        self._rows = slice(0, None)
+        self._lengths: list[int] = []
+
+    def keep(self, lengths: Sequence[int], first_row: int = 0) -> None:
+        """Cuts rows `first_row`, `first_row + 1`, ... back to `lengths`. The next forward pass continues those rows."""
+        self._rows, self._lengths = slice(first_row, None), list(lengths)
+        for layer in self.layers:
+            layer.rows, layer.lengths = self._rows, self._lengths
+
+    def move(self, source: int, target: int) -> None:
+        """Copies row `source` over row `target`."""
+        for layer in self.layers:
+            for buffer in layer.buffers:
+                buffer[target] = buffer[source]
+
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        while len(self.layers) <= layer_idx:
+            self.layers.append(PencilLayer(self._rows, self._lengths))
+        return self.layers[layer_idx].update(key_states, value_states)

@@ -1,0 +1,38 @@
+"""The decode loop."""
+
+from collections import deque
+
+from .choosing import BulkChooser, StepwiseChooser
+from .drafts import Drafter
+from .padded import PaddedPasses
+from .row import Row
+
+
+def decode(
+    rows: list[Row], passes: PaddedPasses, chooser: BulkChooser | StepwiseChooser, drafter: Drafter | None
+) -> None:
+    """Runs every row to its stop. A row's place in `active` is its row of the cache."""
+    waiting = deque(rows)
+    active: list[Row] = []
+    while waiting or active:
+        while waiting and len(active) < passes.max_rows:
+            active.append(row := waiting.popleft())
+            chooser.start(row)
+            if drafter:
+                drafter.start(row)
+
+        drafts = drafter.propose(active) if drafter else [[] for _ in active]
+        logits = passes(active, drafts)  # [sum(1 + len(draft)), vocabulary]
+        taken = chooser.advance(active, drafts, logits)
+
+        for slot in reversed(range(len(active))):
+            row = active[slot]
+            if drafter:
+                drafter.observe(row, taken[slot])
+            if row.stop_reason:
+                if drafter:
+                    drafter.finish(row)
+                last = active.pop()
+                if last is not row:
+                    passes.move(len(active), slot)
+                    active[slot] = last

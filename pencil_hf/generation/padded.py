@@ -1,0 +1,104 @@
+"""Forward passes through the standard contract: a padded batch, a 4D mask and a `PencilCache`."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from .cache import PencilCache
+from .row import Row
+from .support import attention_windows
+
+# A row with more unread tokens than this reads them alone, so that it does not pad the others.
+LONGEST_SHARED_READ = 32
+# Masks grow with the square of a read, so long prompts are read in pieces.
+LONGEST_READ = 1024
+MASK_READERS = ("eager", "sdpa", "pencil_over_eager", "pencil_over_sdpa")
+
+
+class PaddedPasses:
+    """Runs any causal LM that takes `position_ids`, an additive mask and a cache, on any device."""
+
+    def __init__(self, model: Any, cache: PencilCache) -> None:
+        self.model, self.cache = model, cache
+        self.device, self.dtype = model.device, model.dtype
+        self.windows = attention_windows(model.config)
+        parameters = inspect.signature(type(model).forward).parameters
+        if "position_ids" not in parameters:
+            raise NotImplementedError(f"PENCIL needs position_ids, which {type(model).__name__}.forward does not take.")
+        self.cache_name = "cache" if "cache" in parameters else "past_key_values"
+        self.trims_logits = "logits_to_keep" in parameters
+        on_cpu = self.device.type == "cpu"
+        self.max_rows = 32 if on_cpu else 256
+        self.pass_cost, self.row_cost = (24.0, 2.0) if on_cpu else (1024.0, 4.0)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Turns off dropout, gradient checkpointing and attention that misreads masks, and puts them back."""
+        config, training = self.model.config, [module for module in self.model.modules() if module.training]
+        attention = config._attn_implementation
+        swap = attention not in MASK_READERS and any(kind in (attention or "") for kind in ("flash", "flex", "paged"))
+        try:
+            for module in training:
+                module.training = False
+            if swap:
+                config._attn_implementation = "sdpa" if self.model._supports_sdpa else "eager"
+            with torch.no_grad():
+                yield
+        finally:
+            for module in training:
+                module.training = True
+            if swap:
+                config._attn_implementation = attention
+
+    def move(self, source: int, target: int) -> None:
+        self.cache.move(source, target)
+
+    def __call__(self, rows: list[Row], drafts: list[list[int]]) -> torch.Tensor:
+        """Logits after each context and each token of its draft: `[sum(1 + len(draft)), vocabulary]`."""
+        longest = LONGEST_SHARED_READ if len(rows) > 1 else LONGEST_READ
+        for slot, row in enumerate(rows):
+            while len(row.context) - row.cached > longest:
+                piece = row.context[row.cached : min(row.cached + LONGEST_READ, len(row.context) - 1)]
+                self._forward([piece], [row.cached], slot, keep=1)
+                row.cached += len(piece)
+
+        reads = [row.context[row.cached :] + draft for row, draft in zip(rows, drafts, strict=True)]
+        firsts = [len(row.context) - row.cached - 1 for row in rows]
+        skipped = min(firsts)
+        logits = self._forward(reads, [row.cached for row in rows], 0, keep=max(map(len, reads)) - skipped)
+        if len(rows) == 1:
+            return logits[0]
+        return torch.cat([logits[i, firsts[i] - skipped : len(read) - skipped] for i, read in enumerate(reads)])
+
+    def _forward(self, reads: list[list[int]], starts: list[int], first_slot: int, keep: int) -> torch.Tensor:
+        width = max(map(len, reads))
+        # Padding repeats a row's last token and position. It lands past the row's length, where no real token looks.
+        tokens = [read + read[-1:] * (width - len(read)) for read in reads]
+        positions = [
+            [*range(start, start + len(read)), *[start + len(read) - 1] * (width - len(read))]
+            for start, read in zip(starts, reads, strict=True)
+        ]
+        input_ids, position_ids = torch.tensor([tokens, positions], device=self.device)
+        distances = position_ids[:, None, :, None] - torch.arange(max(starts) + width, device=self.device)
+        masks = {kind: self._mask(distances, window) for kind, window in self.windows.items()}
+
+        self.cache.keep(starts, first_slot)
+        logits = self.model(
+            input_ids=input_ids,
+            position_ids=position_ids,
+            attention_mask=masks if len(masks) > 1 else next(iter(masks.values())),
+            use_cache=True,
+            return_dict=True,
+            **{self.cache_name: self.cache},
+            **({"logits_to_keep": keep} if self.trims_logits else {}),
+        ).logits
+        if not self.cache.layers:
+            raise NotImplementedError(f"PENCIL needs a key-value cache, which {type(self.model).__name__} ignores.")
+        return logits[:, -keep:]
+
+    def _mask(self, distances: torch.Tensor, window: int | None) -> torch.Tensor:
+        hidden = distances < 0 if window is None else (distances < 0) | (distances >= window)
+        return torch.zeros_like(hidden, dtype=self.dtype).masked_fill_(hidden, torch.finfo(self.dtype).min)
