@@ -6,16 +6,7 @@ from typing import Any
 import torch
 from transformers.cache_utils import Cache, DynamicLayer
 
-
-def grown(buffer: torch.Tensor, rows: int, length: int) -> torch.Tensor:
-    """`buffer` of shape `[rows, heads, capacity, size]`, or a larger copy if it has too few rows or places."""
-    old_rows, heads, capacity, size = buffer.shape
-    if rows <= old_rows and length <= capacity:
-        return buffer
-    # Zeros, because masked places are still multiplied by their zero weight.
-    larger = buffer.new_zeros(max(rows, old_rows), heads, capacity if length <= capacity else length * 3 // 2, size)
-    larger[:old_rows, :, :capacity] = buffer
-    return larger
+from .kernel import TILE
 
 
 class PencilLayer(DynamicLayer):
@@ -25,21 +16,32 @@ class PencilLayer(DynamicLayer):
         super().__init__()
         self.rows = rows
         self.lengths = lengths
-        self.buffers: list[torch.Tensor] = []
+        self.buffers: list[torch.Tensor] = []  # keys and values, each [rows, heads, capacity, size]
+        self._rows_held = self._capacity = 0
+
+    def reserve(self, keys: torch.Tensor, values: torch.Tensor, rows: int, length: int) -> list[torch.Tensor]:
+        """The buffers, grown if need be to hold `length` such keys and values in each of `rows` rows."""
+        if rows > self._rows_held or length > self._capacity:
+            rows = max(rows, self._rows_held)
+            capacity = self._capacity if length <= self._capacity else (length * 3 // 2 // TILE + 1) * TILE
+            # Zeros, because masked places are still multiplied by their zero weight.
+            larger = [new.new_zeros(rows, new.shape[1], capacity, new.shape[3]) for new in (keys, values)]
+            for buffer, old in zip(larger, self.buffers, strict=False):
+                buffer[: self._rows_held, :, : self._capacity] = old
+            self.buffers, self._rows_held, self._capacity = larger, rows, capacity
+        return self.buffers
 
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
         batch, _, width, _ = key_states.shape
-        if not self.is_initialized:
-            self.dtype, self.device, self.is_initialized = key_states.dtype, key_states.device, True
-            self.buffers = [states[:0, :, :0] for states in (key_states, value_states)]
+        self.dtype, self.device, self.is_initialized = key_states.dtype, key_states.device, True
         starts = self.lengths or [0] * batch
         self.rows = slice(self.rows.start, self.rows.start + batch)
         self.lengths = [start + width for start in starts]
         length = max(self.lengths)
-        self.buffers = [grown(buffer, self.rows.stop, length) for buffer in self.buffers]
-        self.keys, self.values = (buffer[self.rows, :, :length] for buffer in self.buffers)
+        buffers = self.reserve(key_states, value_states, self.rows.stop, length)
+        self.keys, self.values = (buffer[self.rows, :, :length] for buffer in buffers)
 
         if min(starts) == max(starts):
             self.keys[:, :, starts[0] :] = key_states
@@ -104,6 +106,10 @@ class PencilCache(Cache):
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *args: Any, **kwargs: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        while len(self.layers) <= layer_idx:
+        return self.layer(layer_idx).update(key_states, value_states)
+
+    def layer(self, index: int) -> PencilLayer:
+        """Layers are made on first use."""
+        while len(self.layers) <= index:
             self.layers.append(PencilLayer(self._rows, self._lengths))
-        return self.layers[layer_idx].update(key_states, value_states)
+        return self.layers[index]

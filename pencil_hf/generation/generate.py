@@ -9,6 +9,7 @@ from .arguments import name_arguments, read_request
 from .cache import PencilCache
 from .choosing import BulkChooser, StepwiseChooser
 from .drafts import Drafter
+from .flat import FlatPasses, runs_flat
 from .loop import decode
 from .output import PencilOutput, by_step, join_sequences, warn_of_unfinished
 from .padded import PaddedPasses
@@ -66,7 +67,11 @@ def _generate_with_rule(model: Any, arguments: dict[str, Any]) -> torch.Tensor |
     input_ids = request.input_ids.repeat_interleave(policy.rows_per_prompt, dim=0)
     prompts = [prompt for prompt in request.prompts for _ in range(policy.rows_per_prompt)]
     rows = [Row(index, prompt, markers, limits, keep_trace) for index, prompt in enumerate(prompts)]
-    passes = PaddedPasses(model, PencilCache() if request.cache is None else request.cache)
+    passes: FlatPasses | PaddedPasses
+    if request.cache is None and runs_flat(model):
+        passes = FlatPasses(model, PencilCache())
+    else:
+        passes = PaddedPasses(model, PencilCache() if request.cache is None else request.cache)
     chooser = StepwiseChooser(policy) if policy.is_stepwise else BulkChooser(policy)
     drafter = Drafter(limits.ends | {markers.ret}, passes.pass_cost, passes.row_cost) if use_drafts else None
     if policy.streamer is not None:

@@ -4,12 +4,13 @@ from collections import deque
 
 from .choosing import BulkChooser, StepwiseChooser
 from .drafts import Drafter
+from .flat import FlatPasses
 from .padded import PaddedPasses
 from .row import Row
 
 
 def decode(
-    rows: list[Row], passes: PaddedPasses, chooser: BulkChooser | StepwiseChooser, drafter: Drafter | None
+    rows: list[Row], passes: FlatPasses | PaddedPasses, chooser: BulkChooser | StepwiseChooser, drafter: Drafter | None
 ) -> None:
     """Runs every row to its stop. A row's place in `active` is its row of the cache."""
     waiting = deque(rows)
@@ -34,5 +35,5 @@ def decode(
                     drafter.finish(row)
                 last = active.pop()
                 if last is not row:
-                    passes.move(len(active), slot)
+                    passes.cache.move(len(active), slot)
                     active[slot] = last

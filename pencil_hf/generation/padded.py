@@ -53,9 +53,6 @@ class PaddedPasses:
             if swap:
                 config._attn_implementation = attention
 
-    def move(self, source: int, target: int) -> None:
-        self.cache.move(source, target)
-
     def __call__(self, rows: list[Row], drafts: list[list[int]]) -> torch.Tensor:
         """Logits after each context and each token of its draft: `[sum(1 + len(draft)), vocabulary]`."""
         longest = LONGEST_SHARED_READ if len(rows) > 1 else LONGEST_READ

@@ -1,0 +1,198 @@
+"""Attention for a few queries a row over each row's own keys, in C. Optional: without a compiler, SDPA does it.
+
+PyTorch's CPU attention is made for many queries, and needs one call for each length. The source is a string because
+the Hub loads only Python files.
+"""
+
+import ctypes
+import hashlib
+import os
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers.utils import logging
+
+logger = logging.get_logger("transformers.pencil")
+
+TILE = 64  # The cache's capacity must be a multiple of this.
+
+SOURCE = r"""
+#include <stdint.h>
+#include <stdlib.h>
+
+#if defined __AVX512F__
+enum { LANES = 16, SPAN = 4 };  /* floats in a vector; vectors of sums that fit the registers for each query */
+#elif defined __AVX2__
+enum { LANES = 8, SPAN = 2 };
+#else
+enum { LANES = 4, SPAN = 4 };
+#endif
+enum { BLOCK = 4 };             /* queries that share each load of a key or value */
+#define VECTOR(type) __attribute__((vector_size(LANES * sizeof(type)), aligned(2), may_alias)) type
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+typedef VECTOR(float) floats;
+typedef VECTOR(uint32_t) words;
+
+/* A word is one float32 or two bfloat16 numbers, which `dot` multiplies pairwise and sums. */
+#if PACK == 1
+typedef float number;
+INLINE floats dot(floats sum, words a, words b) { return sum + (floats)a * (floats)b; }
+INLINE void store(number *to, floats x) { *(floats *)to = x; }
+#else
+typedef uint16_t number;
+typedef VECTOR(uint16_t) numbers;
+INLINE floats dot(floats sum, words a, words b) {
+#ifdef __AVX512BF16__
+    __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+#else
+    return sum + (floats)(a << 16) * (floats)(b << 16) + (floats)(a & 0xffff0000) * (floats)(b & 0xffff0000);
+#endif
+}
+INLINE void store(number *to, floats x) { *(numbers *)to = __builtin_convertvector(((words)x + 0x8000) >> 16, numbers); }
+#endif
+
+INLINE floats larger(floats a, floats b) { words mask = (words)(a > b); return (floats)((words)a & mask | (words)b & ~mask); }
+
+/* 2^x for x <= 0 to float32's precision, and exactly 0 far below that. */
+INLINE floats power_of_two(floats x) {
+    floats rounded = x + 0x1.8p23f, f = x - (rounded - 0x1.8p23f);
+    floats series = 1 + f * (6.9314718e-1f + f * (2.4022648e-1f + f * (5.5503325e-2f
+                      + f * (9.6184374e-3f + f * (1.3398874e-3f + f * 1.5353362e-4f)))));
+    return (floats)(((words)series + ((words)rounded << 23)) & ~(words)(x < -64));
+}
+
+/* out[BLOCK][width] = left[BLOCK][depth] x right[depth][width], the last two in words. */
+INLINE void product(float *out, long stride, const number *const *left, const number *right, long depth, int width) {
+    UNROLL for (int column = 0; column < width; column += SPAN * LANES) {
+        floats sums[BLOCK][SPAN] = {0};
+        for (long d = 0; d < depth; d++)
+            UNROLL for (int q = 0; q < BLOCK; q++)
+                UNROLL for (int s = 0; s < SPAN; s++)
+                    if (column + s * LANES < width)
+                        sums[q][s] = dot(sums[q][s], (words){0} + ((const uint32_t *)left[q])[d],
+                                         *(const words *)(right + (d * width + column + s * LANES) * PACK));
+        UNROLL for (int q = 0; q < BLOCK; q++)
+            UNROLL for (int s = 0; s < SPAN; s++)
+                if (column + s * LANES < width) *(floats *)(out + q * stride + column + s * LANES) = sums[q][s];
+    }
+}
+
+/* Turns scores[0:length] into weights, in place, of which only [first, last] are not zero. Returns their sum. */
+INLINE float weigh(float *scores, long length, long first, long last, float scale) {
+    for (long j = 0; j < first; j++) scores[j] = -__builtin_inff();
+    for (long j = last + 1; j < length; j++) scores[j] = -__builtin_inff();
+    floats tops = *(floats *)scores, sums = {0};
+    for (long j = LANES; j < length; j += LANES) tops = larger(tops, *(floats *)(scores + j));
+    float top = tops[0], sum = 0;
+    UNROLL for (int lane = 1; lane < LANES; lane++) top = tops[lane] > top ? tops[lane] : top;
+    for (long j = 0; j < length; j += LANES) {
+        floats weights = power_of_two((*(floats *)(scores + j) - top) * scale);
+        store((number *)scores + j, weights);
+        sums += weights;
+    }
+    UNROLL for (int lane = 0; lane < LANES; lane++) sum += sums[lane];
+    return sum;
+}
+
+typedef struct { long slot, start, first, count; } segment;
+typedef struct { number *data; long head, token; } states;
+
+/* One head's cache holds keys as [tile][SIZE / PACK][TILE][PACK] and values as [position / PACK][SIZE][PACK]. */
+static void remember(number *keys, number *values, const number *key, const number *value, long position) {
+    keys += position / TILE * TILE * SIZE + position % TILE * PACK;
+    values += position / PACK * PACK * SIZE + position % PACK;
+    for (int d = 0; d < SIZE; d++) keys[d / PACK * PACK * TILE + d % PACK] = key[d], values[d * PACK] = value[d];
+}
+
+static void attend_segment(number *out, states query, const number *keys, const number *values, segment part,
+                           long head, long group, long heads, long window, float scale) {
+    long queries = part.count * group, stride = (part.start + part.count + TILE) / TILE * TILE + LANES;
+    float *scores = aligned_alloc(64, (BLOCK * stride * sizeof(float) + 63) / 64 * 64), mixed[BLOCK][SIZE], sums[BLOCK];
+    for (long block = 0; block < queries; block += BLOCK) {
+        const number *rows[BLOCK];
+        long tokens[BLOCK], members[BLOCK];
+        for (int q = 0; q < BLOCK; q++) {
+            long index = block + q < queries ? block + q : queries - 1;
+            tokens[q] = index / group, members[q] = head * group + index % group;
+            rows[q] = query.data + members[q] * query.head + (part.first + tokens[q]) * query.token;
+        }
+        long oldest = part.start + tokens[0] - window + 1, from = oldest > 0 ? oldest / TILE * TILE : 0;
+        long length = (part.start + tokens[BLOCK - 1] - from + LANES) / LANES * LANES;
+        for (long j = 0; j < length; j += TILE)
+            product(scores + j, stride, rows, keys + (from + j) * SIZE, SIZE / PACK, TILE);
+        for (int q = 0; q < BLOCK; q++) {
+            long last = part.start + tokens[q] - from;
+            if (block + q < queries) sums[q] = weigh(scores + q * stride, length, last - window + 1, last, scale);
+            rows[q] = (number *)(block + q < queries ? scores + q * stride : scores);
+        }
+        product(mixed[0], SIZE, rows, values + from * SIZE, length / PACK, SIZE);
+        for (int q = 0; q < BLOCK && block + q < queries; q++)
+            for (int d = 0; d < SIZE; d += LANES)
+                store(out + ((part.first + tokens[q]) * heads + members[q]) * SIZE + d, *(floats *)(mixed[q] + d) / sums[q]);
+    }
+    free(scores);
+}
+
+typedef struct {
+    states query, key, value;
+    number *out, *keys, *values;
+    segment *segments;
+    long count, heads, key_heads, capacity, window, threads;
+} call;
+
+void attend(const call *c, double scale) {
+    #pragma omp parallel num_threads(c->threads)
+    for (int writing = 1; writing >= 0; writing--) {
+        #pragma omp for schedule(static, 1)
+        for (long task = 0; task < c->count * c->key_heads; task++) {
+            segment part = c->segments[task / c->key_heads];
+            long head = task % c->key_heads, offset = (part.slot * c->key_heads + head) * c->capacity * SIZE;
+            if (writing)
+                for (long t = 0; t < part.count; t++)
+                    remember(c->keys + offset, c->values + offset,
+                             c->key.data + head * c->key.head + (part.first + t) * c->key.token,
+                             c->value.data + head * c->value.head + (part.first + t) * c->value.token, part.start + t);
+            else
+                attend_segment(c->out, c->query, c->keys + offset, c->values + offset, part, head,
+                               c->heads / c->key_heads, c->heads, c->window, scale * 1.4426950408889634);
+        }
+    }
+}
+"""
+
+
+@cache
+def load_kernel(dtype: torch.dtype, head_size: int) -> Any:
+    """The C function `attend`, built once a machine for this kind of head, or `None` where it cannot be."""
+    if dtype not in (torch.float32, torch.bfloat16) or head_size % 16 or os.name != "posix":
+        return None
+    command = [os.environ.get("CC", "cc"), "-O2", "-march=native", "-fopenmp", "-fno-strict-aliasing"]
+    command += ["-ffp-contract=fast", f"-DPACK={4 // dtype.itemsize}", f"-DSIZE={head_size}", f"-DTILE={TILE}"]
+    try:
+        attend = ctypes.CDLL(str(_build(command))).attend
+    except (OSError, subprocess.CalledProcessError) as error:
+        logger.warning(f"PENCIL uses PyTorch's attention, since its faster C kernel could not be built: {error}")
+        return None
+    attend.argtypes, attend.restype = [ctypes.c_char_p, ctypes.c_double], None
+    return attend
+
+
+def _build(command: list[str]) -> Path:
+    # The predefined macros name the compiler and this processor's instructions, so machines may share the folder.
+    macros = subprocess.run([*command, "-dM", "-E", "-xc", "-"], input=b"", capture_output=True, check=True).stdout
+    folder = Path(torch.hub.get_dir()) / "pencil_kernels"
+    library = folder / f"{hashlib.sha256(SOURCE.encode() + macros).hexdigest()[:32]}.so"
+    if not library.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            built = Path(scratch) / library.name
+            arguments = [*command, "-shared", "-fPIC", "-o", str(built), "-xc", "-"]
+            subprocess.run(arguments, input=SOURCE.encode(), capture_output=True, check=True)
+            built.replace(library)
+    return library
