@@ -9,7 +9,14 @@ if TYPE_CHECKING:
     from .generation.cache import PencilCache
     from .generation.logits import PencilLogitsProcessor
     from .generation.mixin import PencilGenerationMixin
+    from .hub import describe_model
+    from .tasks.vocabulary import word_tokenizer
     from .training.collator import PencilCollator
+    from .training.dry_run import dry_run
+    from .training.lora import marker_rows
+    from .training.markers import escape
+    from .training.recursion import tail_call, think, traced
+    from .training.small_model import muon, small_gpt2
     from .training.tokenizing import tokenize_traces
     from .training.trace import Trace
 
@@ -21,8 +28,18 @@ _MODULES = {
     "PencilLogitsProcessor": ".generation.logits",
     "Trace": ".training.trace",
     "bundled_model": ".bundled",
+    "describe_model": ".hub",
+    "dry_run": ".training.dry_run",
     "enable_pencil": ".enable",
+    "escape": ".training.markers",
+    "marker_rows": ".training.lora",
+    "muon": ".training.small_model",
+    "small_gpt2": ".training.small_model",
+    "tail_call": ".training.recursion",
+    "think": ".training.recursion",
     "tokenize_traces": ".training.tokenizing",
+    "traced": ".training.recursion",
+    "word_tokenizer": ".tasks.vocabulary",
 }
 
 __all__ = [
@@ -32,8 +49,18 @@ __all__ = [
     "PencilLogitsProcessor",
     "Trace",
     "bundled_model",
+    "describe_model",
+    "dry_run",
     "enable_pencil",
+    "escape",
+    "marker_rows",
+    "muon",
+    "small_gpt2",
+    "tail_call",
+    "think",
     "tokenize_traces",
+    "traced",
+    "word_tokenizer",
 ]
 
 

@@ -6,7 +6,10 @@ import torch
 from tokenizers import AddedToken
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from .generation.mixin import attach_generate
 from .generation.rule import Markers
+from .generation.support import check_architecture, context_limit
+from .hub import make_shareable
 from .training.markers import DEFAULT_SPELLINGS, SPELLINGS_KEY, marker_ids, marker_spellings
 
 # For a tokenizer that already uses one of the default spellings, as BERT's does [SEP].
@@ -21,7 +24,8 @@ def enable_pencil(
 
     Markers that the tokenizer lacks are added, with embeddings that leave the model's greedy output unchanged. The
     tokenizer learns the model's context length, and the model the tokenizer's end token. From here on
-    `save_pretrained` and `push_to_hub` also write the code with which others generate without this package.
+    `save_pretrained` and `push_to_hub` also write the tokenizer, a model card and the code with which others
+    generate without this package.
 
     Args:
         model: A causal language model, bare or wrapped by PEFT.
@@ -29,7 +33,8 @@ def enable_pencil(
         markers: Other spellings for `[CALL]`, `[SEP]` and `[RETURN]`. The tokenizer remembers them when saved.
     """
     model = model.get_base_model() if hasattr(model, "get_base_model") else model
-    if model.config.is_encoder_decoder or model.get_output_embeddings() is None:
+    check_architecture(model.config)
+    if model.get_output_embeddings() is None:
         raise ValueError(
             f"PENCIL needs a causal language model, such as AutoModelForCausalLM gives, not {type(model).__name__}."
         )
@@ -47,6 +52,8 @@ def enable_pencil(
         )
     model.config.pencil = ids.to_config()
     _align(model, tokenizer)
+    attach_generate(model)
+    make_shareable(model, tokenizer)
 
 
 def _choose_spellings(tokenizer: PreTrainedTokenizerBase, wanted: Sequence[str] | None) -> tuple[str, ...]:
@@ -88,7 +95,7 @@ def _add_embeddings(model: PreTrainedModel, markers: Markers, old_vocabulary: di
 
 
 def _align(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
-    if context := getattr(model.config.get_text_config(), "max_position_embeddings", None):
+    if context := context_limit(model.config):
         tokenizer.model_max_length = context
     # Every trace ends with the tokenizer's end token, so generation has to stop there.
     ends = model.generation_config.eos_token_id
