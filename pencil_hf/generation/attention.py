@@ -2,24 +2,21 @@
 
 import struct
 from array import array
-from typing import Any, NamedTuple
+from ctypes import CDLL
+from functools import partial
+from itertools import chain
+from typing import Any
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from .cache import PencilCache
-from .kernel import load_kernel
+from .tape import run_step
 
 NO_WINDOW = 1 << 40
 
-
-class Segment(NamedTuple):
-    """Tokens `first : first + size` of the pass stand at positions `start...` of the cache's row `slot`."""
-
-    slot: int
-    start: int
-    first: int
-    size: int
+# (slot, start, first, count): tokens first... of the pass stand at positions start... of the cache's row `slot`.
+Segment = tuple[int, int, int, int]
 
 
 def flat_attention(
@@ -30,42 +27,53 @@ def flat_attention(
 
 
 class FlatAttention:
-    """Writes one pass's keys and values to the cache, and attends. `windows` has each layer's sliding window."""
+    """Writes a pass's keys and values to the cache, and attends. `windows` has each layer's sliding window."""
 
-    def __init__(self, cache: PencilCache, windows: list[int | None], segments: list[Segment]) -> None:
-        self.cache, self.windows, self.segments = cache, windows, segments
-        self.rows = segments[-1].slot + 1
-        self.length = max(start + count for _, start, _, count in segments)
-        self.table = array("q", [number for segment in segments for number in segment])
-        self.out: torch.Tensor | None = None
+    def __init__(self, cache: PencilCache, windows: list[int | None], kernels: CDLL | None) -> None:
+        self.cache, self.kernels = cache, kernels
+        self.windows = [window or NO_WINDOW for window in windows]
+
+    def plan(self, segments: list[Segment]) -> None:
+        """Sets out the next pass."""
+        self.segments = segments
+        self.rows = segments[-1][0] + 1
+        self.length = max([start + count for _, start, _, count in segments])
+        self.table = array("q", chain.from_iterable(segments))
+        self.shared = self.table.buffer_info()[0], len(segments), torch.get_num_threads()
 
     def __call__(
         self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float
     ) -> torch.Tensor:
         """`[1, heads, tokens, size]` each, to `[1, tokens, heads, size]`."""
         _, heads, tokens, size = query.shape
-        keys, values = self.cache.layer(layer).reserve(key, value, self.rows, self.length)
-        if self.out is None:
-            # Each layer has used its output before the next one writes. Padding tokens stay zero.
-            self.out = query.new_zeros(1, tokens, heads, size)
-        window = self.windows[layer] or NO_WINDOW
-        if query.dtype == key.dtype == value.dtype and (kernel := load_kernel(query.dtype, size)):
-            call = struct.pack(
-                "19q",
-                *_address(query),
-                *_address(key),
-                *_address(value),
-                *(self.out.data_ptr(), keys.data_ptr(), values.data_ptr(), self.table.buffer_info()[0]),
-                *(len(self.segments), heads, *keys.shape[1:3], window, torch.get_num_threads()),
-            )
-            kernel(call, scale)
-            return self.out
+        out = query.new_zeros(1, tokens, heads, size)
+        reserve = partial(self.cache.layer(layer).reserve, key, value)
+        window = self.windows[layer]
+        if self.kernels:
+            query, key, value = (each if each.stride(-1) == 1 else each.contiguous() for each in (query, key, value))
+            if not query.dtype == key.dtype == value.dtype:
+                raise ValueError(f"Attention got {query.dtype} queries, {key.dtype} keys and {value.dtype} values.")
+            addresses = [number for each in (query, key, value) for number in (each.data_ptr(), *each.stride()[1:3])]
+            call = struct.pack("13qd", *addresses, out.data_ptr(), heads, key.shape[1], window, scale)
+            step = partial(self._attend_in_c, self.kernels.attend, call, reserve)
+        else:
+            step = partial(self._attend_in_torch, out, query, key, value, reserve, window, scale)
+        run_step(step, out, query, key, value)
+        return out
 
+    def _attend_in_c(self, kernel: Any, call: bytes, reserve: Any) -> None:
+        keys, values = reserve(self.rows, self.length)
+        kernel(call, struct.pack("6q", keys.data_ptr(), values.data_ptr(), keys.shape[2], *self.shared))
+
+    def _attend_in_torch(
+        self, out: Any, query: Any, key: Any, value: Any, reserve: Any, window: int, scale: float
+    ) -> None:
+        keys, values = reserve(self.rows, self.length)
         for slot, start, first, count in self.segments:
             new, end, oldest = slice(first, first + count), start + count, max(start - window + 1, 0)
             keys[slot, :, start:end] = key[0, :, new]
             values[slot, :, start:end] = value[0, :, new]
-            self.out[:, new] = scaled_dot_product_attention(
+            out[:, new] = scaled_dot_product_attention(
                 query[:, :, new],
                 keys[slot : slot + 1, :, oldest:end],
                 values[slot : slot + 1, :, oldest:end],
@@ -73,14 +81,6 @@ class FlatAttention:
                 scale=scale,
                 enable_gqa=True,
             ).transpose(1, 2)
-        return self.out
-
-
-def _address(states: torch.Tensor) -> tuple[int, int, int]:
-    _, head, token, last = states.stride()
-    if last != 1:
-        raise NotImplementedError("The attention kernel needs each head's numbers next to each other.")
-    return states.data_ptr(), head, token
 
 
 def _visible(queries: int, keys: int, window: int) -> torch.Tensor | None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers.cache_utils import Cache, DynamicLayer
 
-from .kernel import TILE
+from .kernel_source import TILE
 
 
 class PencilLayer(DynamicLayer):

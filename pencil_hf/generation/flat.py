@@ -1,6 +1,8 @@
 """Forward passes without padding, for the common model families on a CPU."""
 
+from collections import Counter
 from contextlib import AbstractContextManager
+from math import inf
 from typing import Any
 
 import numpy as np
@@ -9,9 +11,11 @@ from transformers import AttentionInterface
 
 from .attention import FlatAttention, Segment, flat_attention
 from .cache import PencilCache
+from .kernels import load_kernels
 from .row import Row
 from .support import attention_windows
-from .twin import can_pack, make_twin
+from .tape import Tape
+from .twin import has_hooks, make_twin
 
 # In these, tokens meet only in a plain softmax attention. Each is tested against an uncached loop.
 FAMILIES = (
@@ -20,10 +24,12 @@ FAMILIES = (
 )
 KNOWN_PACKAGES = ("transformers.", "torch.nn.", "peft.")
 ATTENTION = "pencil_flat"
+UNUSED_MASK = torch.empty(0, 0, 0, 0)  # A 4D mask is passed through, which saves the model from making one.
 SEGMENT_TOKENS = 64  # Long reads are cut up so that threads share them and masks stay small.
-PASS_TOKENS = 2048  # Bounds the activations of long prompts.
-PACKED_BYTES = 1 << 30  # Packing copies the weights, so a larger model goes without.
-PACK_AFTER_PASSES = 4
+PASS_TOKENS = 1024  # Bounds the activations of long prompts.
+PACKED_BYTES = 1 << 31  # Packing copies the weights, so a larger model goes without.
+TAPED_STATES = 1 << 17  # Tokens x width x layers. A tape keeps all activations, and a larger pass gains little by it.
+TAPED_AFTER = 4  # Recording costs several passes, so it waits until a size has come up this often.
 
 
 def runs_flat(model: Any) -> bool:
@@ -44,15 +50,24 @@ class FlatPasses:
 
     def __init__(self, model: Any, cache: PencilCache) -> None:
         AttentionInterface.register(ATTENTION, flat_attention)
+        config = model.config
         self.model, self.cache = model, cache
-        self.twin = make_twin(model, ATTENTION, pack=False)
-        windows = attention_windows(model.config)
-        kinds = getattr(model.config, "layer_types", None) or [*windows] * model.config.num_hidden_layers
-        self.windows = [windows[kind] for kind in kinds]
-        # A 4D mask is passed through untouched, which saves the model from making one.
-        self.unused_mask = torch.empty(0, 0, 0, 0)
-        self.packs = can_pack(model.dtype) and sum(weight.nbytes for weight in model.parameters()) <= PACKED_BYTES
-        self.count = 0
+        head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        # PEFT keeps adapters in float32, and casts their results back.
+        dtypes = {weight.dtype for name, weight in model.named_parameters() if "lora_" not in name}
+        self.kernels = load_kernels(model.dtype, head_size) if len(dtypes) == 1 else None
+        windows = attention_windows(config)
+        kinds = getattr(config, "layer_types", None) or [*windows] * config.num_hidden_layers
+        self.attention = FlatAttention(cache, [windows[kind] for kind in kinds], self.kernels)
+        self.twin = make_twin(model, ATTENTION, kernels=None)
+
+        # Packing is done once the run has cost a few times as much as packing will, in tokens' worth of work.
+        weight_bytes = sum(weight.nbytes for weight in model.parameters())
+        self.work_until_packing = 64 + (weight_bytes >> 19) if self.kernels and weight_bytes <= PACKED_BYTES else inf
+        is_watched = any(map(has_hooks, model.modules()))
+        self.longest_tape = 0 if is_watched else TAPED_STATES // (config.hidden_size * config.num_hidden_layers)
+        self.tapes: dict[int, tuple[Tape, np.ndarray, torch.Tensor]] = {}
+        self.sizes_seen: Counter[int] = Counter()
         self.max_rows = 16
         self.pass_cost, self.row_cost = 32.0, 2.0
 
@@ -61,10 +76,6 @@ class FlatPasses:
 
     def __call__(self, rows: list[Row], drafts: list[list[int]]) -> torch.Tensor:
         """Logits after each context and each token of its draft: `[sum(1 + len(draft)), vocabulary]`."""
-        if self.packs and self.count == PACK_AFTER_PASSES:
-            self.twin = make_twin(self.model, ATTENTION, pack=True)
-        self.count += 1
-
         tokens: list[int] = []
         positions: list[int] = []
         wanted: list[int] = []
@@ -74,38 +85,60 @@ class FlatPasses:
             read = row.context[row.cached :] + draft
             for offset in range(0, len(read), SEGMENT_TOKENS):
                 if len(tokens) >= PASS_TOKENS:
-                    logits.append(self._forward(tokens, positions, wanted, segments))
+                    logits.append(self._run(tokens, positions, wanted, segments))
                     tokens, positions, wanted, segments = [], [], [], []
                 piece, start, first = read[offset : offset + SEGMENT_TOKENS], row.cached + offset, len(tokens)
-                segments.append(Segment(slot, start, first, len(piece)))
+                segments.append((slot, start, first, len(piece)))
                 tokens += piece
                 positions += range(start, start + len(piece))
                 wanted += range(first + max(len(row.context) - 1 - start, 0), len(tokens))
-        logits.append(self._forward(tokens, positions, wanted, segments))
+        logits.append(self._run(tokens, positions, wanted, segments))
         return torch.cat(logits) if len(logits) > 1 else logits[0]
 
-    def _forward(self, tokens: list[int], positions: list[int], wanted: list[int], segments: list[Segment]) -> Any:
-        # oneDNN generates code for each number of tokens that it meets, so there should be few such numbers.
-        padding = [0] * (_round_up(len(tokens)) - len(tokens))
-        inputs = torch.from_numpy(np.array([[tokens + padding], [positions + padding]], dtype=np.int64))
-        keep = 0
-        if 2 * len(wanted) < len(tokens):
-            keep = torch.from_numpy(np.array(wanted + [0] * (_round_up(len(wanted)) - len(wanted)), dtype=np.int64))
-        logits = self.twin(
-            input_ids=inputs[0],
-            position_ids=inputs[1],
-            attention_mask=self.unused_mask,
+    def _run(self, tokens: list[int], positions: list[int], wanted: list[int], segments: list[Segment]) -> torch.Tensor:
+        self.attention.plan(segments)
+        self.work_until_packing -= 16 + len(tokens)
+        if self.work_until_packing <= 0:
+            self.twin, self.work_until_packing = make_twin(self.model, ATTENTION, self.kernels), inf
+            self.tapes.clear()
+
+        keep = torch.from_numpy(np.array(wanted, dtype=np.int64))
+        size = _round_up(len(tokens)) if self.kernels else len(tokens)
+        if size <= self.longest_tape and size not in self.tapes:
+            self.sizes_seen[size] += 1
+            if self.sizes_seen[size] >= TAPED_AFTER:
+                inputs = np.zeros((2, 1, size), dtype=np.int64)
+                inputs[:, 0, : len(tokens)] = tokens, positions
+                with Tape() as tape:
+                    logits = self._forward(inputs, 0)
+                if tape.is_playable:
+                    self.tapes[size] = tape, inputs, logits
+                else:
+                    self.longest_tape = 0
+                return logits.index_select(0, keep)
+        if size not in self.tapes:
+            return self._forward(np.array([[tokens], [positions]], dtype=np.int64), keep)
+
+        # What stands past the last token belongs to no segment, so nothing reads its results.
+        tape, inputs, logits = self.tapes[size]
+        inputs[:, 0, : len(tokens)] = tokens, positions
+        tape.play()
+        return logits.index_select(0, keep)
+
+    def _forward(self, inputs: np.ndarray, keep: torch.Tensor | int) -> torch.Tensor:
+        input_ids, position_ids = map(torch.from_numpy, inputs)
+        return self.twin(
+            input_ids=input_ids,
+            position_ids=position_ids,
+            attention_mask=UNUSED_MASK,
             use_cache=False,
             logits_to_keep=keep,
             return_dict=True,
-            pencil_attention=FlatAttention(self.cache, self.windows, segments),
+            pencil_attention=self.attention,
         ).logits[0]
-        if isinstance(keep, int) and len(wanted) < len(tokens):
-            return logits.index_select(0, torch.from_numpy(np.array(wanted, dtype=np.int64)))
-        return logits[: len(wanted)]
 
 
 def _round_up(count: int) -> int:
-    """To one of eight sizes between each power of two and the next."""
-    step = 1 << max(count.bit_length() - 4, 0)
+    """To a multiple of the kernels' block of four, and to one of eight sizes between powers of two."""
+    step = 1 << max(count.bit_length() - 4, 2)
     return -(-count // step) * step

@@ -1,28 +1,15 @@
-"""Attention for a few queries a row over each row's own keys, in C. Optional: without a compiler, SDPA does it.
+"""Two CPU kernels for passes of a few tokens a row: a linear layer, and attention over each row's own keys.
 
-PyTorch's CPU attention is made for many queries, and needs one call for each length. The source is a string because
-the Hub loads only Python files.
+PyTorch's are made for many tokens, and its attention needs one call for each length. The source is a string because
+the Hub loads only Python files. The compiler is given TILE, SIZE (of a head) and PACK (numbers in 32 bits).
 """
 
-import ctypes
-import hashlib
-import os
-import subprocess
-import tempfile
-from functools import cache
-from pathlib import Path
-from typing import Any
-
-import torch
-from transformers.utils import logging
-
-logger = logging.get_logger("transformers.pencil")
-
-TILE = 64  # The cache's capacity must be a multiple of this.
+TILE = 64  # Outputs, or cached tokens, that are stored together.
 
 SOURCE = r"""
 #include <stdint.h>
 #include <stdlib.h>
+#include <string.h>
 
 #if defined __AVX512F__
 enum { LANES = 16, SPAN = 4 };  /* floats in a vector; vectors of sums that fit the registers for each query */
@@ -31,7 +18,8 @@ enum { LANES = 8, SPAN = 2 };
 #else
 enum { LANES = 4, SPAN = 4 };
 #endif
-enum { BLOCK = 4 };             /* queries that share each load of a key or value */
+enum { BLOCK = 4 };             /* tokens that share each load of a weight, key or value */
+enum { STRETCH = 128 };         /* tokens whose inputs stay in the processor's cache while the weights go by */
 #define VECTOR(type) __attribute__((vector_size(LANES * sizeof(type)), aligned(2), may_alias)) type
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
@@ -57,7 +45,7 @@ INLINE floats dot(floats sum, words a, words b) {
 INLINE void store(number *to, floats x) { *(numbers *)to = __builtin_convertvector(((words)x + 0x8000) >> 16, numbers); }
 #endif
 
-INLINE floats larger(floats a, floats b) { words mask = (words)(a > b); return (floats)((words)a & mask | (words)b & ~mask); }
+INLINE floats choose(words mask, floats a, floats b) { return (floats)((words)a & mask | (words)b & ~mask); }
 
 /* 2^x for x <= 0 to float32's precision, and exactly 0 far below that. */
 INLINE floats power_of_two(floats x) {
@@ -83,12 +71,47 @@ INLINE void product(float *out, long stride, const number *const *left, const nu
     }
 }
 
+/* GELU's tanh form is x * sigmoid(z). */
+INLINE floats gelu(floats x) {
+    floats z = x * (2.3022082f + 0.10294324f * x * x), small = power_of_two(choose((words)(z > 0), -z, z));
+    return choose((words)(z > 0), x, x * small) / (1 + small);
+}
+
+typedef struct { number *out, *x, *weights; float *bias; long tokens, inputs, outputs, gelu, threads; } linear_call;
+
+/* The weights are packed as [outputs / TILE][inputs / PACK][TILE][PACK], so that a tile is read in order. */
+void linear(const linear_call *c) {
+    #pragma omp parallel num_threads(c->threads)
+    for (long first = 0; first < c->tokens; first += STRETCH) {
+        #pragma omp for schedule(static) nowait
+        for (long tile = 0; tile < c->outputs; tile += TILE)
+            for (long token = first; token < first + STRETCH && token < c->tokens; token += BLOCK) {
+                const number *rows[BLOCK];
+                float sums[BLOCK][TILE];
+                number spare[TILE];
+                for (int q = 0; q < BLOCK; q++) rows[q] = c->x + (token + q < c->tokens ? token + q : token) * c->inputs;
+                product(sums[0], TILE, rows, c->weights + tile * c->inputs, c->inputs / PACK, TILE);
+                for (int q = 0; q < BLOCK && token + q < c->tokens; q++) {
+                    number *out = c->out + (token + q) * c->outputs + tile, *to = tile + TILE > c->outputs ? spare : out;
+                    for (int j = 0; j < TILE; j += LANES) {
+                        floats sum = *(floats *)(sums[q] + j) + *(floats *)(c->bias + tile + j);
+                        store(to + j, c->gelu ? gelu(sum) : sum);
+                    }
+                    if (to == spare) memcpy(out, spare, (c->outputs - tile) * sizeof(number));
+                }
+            }
+    }
+}
+
 /* Turns scores[0:length] into weights, in place, of which only [first, last] are not zero. Returns their sum. */
 INLINE float weigh(float *scores, long length, long first, long last, float scale) {
     for (long j = 0; j < first; j++) scores[j] = -__builtin_inff();
     for (long j = last + 1; j < length; j++) scores[j] = -__builtin_inff();
     floats tops = *(floats *)scores, sums = {0};
-    for (long j = LANES; j < length; j += LANES) tops = larger(tops, *(floats *)(scores + j));
+    for (long j = LANES; j < length; j += LANES) {
+        floats next = *(floats *)(scores + j);
+        tops = choose((words)(next > tops), next, tops);
+    }
     float top = tops[0], sum = 0;
     UNROLL for (int lane = 1; lane < LANES; lane++) top = tops[lane] > top ? tops[lane] : top;
     for (long j = 0; j < length; j += LANES) {
@@ -139,60 +162,25 @@ static void attend_segment(number *out, states query, const number *keys, const 
     free(scores);
 }
 
-typedef struct {
-    states query, key, value;
-    number *out, *keys, *values;
-    segment *segments;
-    long count, heads, key_heads, capacity, window, threads;
-} call;
+typedef struct { states query, key, value; number *out; long heads, key_heads, window; double scale; } layer_call;
+typedef struct { number *keys, *values; long capacity; segment *segments; long count, threads; } pass_call;
 
-void attend(const call *c, double scale) {
-    #pragma omp parallel num_threads(c->threads)
+void attend(const layer_call *c, const pass_call *p) {
+    #pragma omp parallel num_threads(p->threads)
     for (int writing = 1; writing >= 0; writing--) {
         #pragma omp for schedule(static, 1)
-        for (long task = 0; task < c->count * c->key_heads; task++) {
-            segment part = c->segments[task / c->key_heads];
-            long head = task % c->key_heads, offset = (part.slot * c->key_heads + head) * c->capacity * SIZE;
+        for (long task = 0; task < p->count * c->key_heads; task++) {
+            segment part = p->segments[task / c->key_heads];
+            long head = task % c->key_heads, offset = (part.slot * c->key_heads + head) * p->capacity * SIZE;
             if (writing)
                 for (long t = 0; t < part.count; t++)
-                    remember(c->keys + offset, c->values + offset,
+                    remember(p->keys + offset, p->values + offset,
                              c->key.data + head * c->key.head + (part.first + t) * c->key.token,
                              c->value.data + head * c->value.head + (part.first + t) * c->value.token, part.start + t);
             else
-                attend_segment(c->out, c->query, c->keys + offset, c->values + offset, part, head,
-                               c->heads / c->key_heads, c->heads, c->window, scale * 1.4426950408889634);
+                attend_segment(c->out, c->query, p->keys + offset, p->values + offset, part, head,
+                               c->heads / c->key_heads, c->heads, c->window, c->scale * 1.4426950408889634);
         }
     }
 }
 """
-
-
-@cache
-def load_kernel(dtype: torch.dtype, head_size: int) -> Any:
-    """The C function `attend`, built once a machine for this kind of head, or `None` where it cannot be."""
-    if dtype not in (torch.float32, torch.bfloat16) or head_size % 16 or os.name != "posix":
-        return None
-    command = [os.environ.get("CC", "cc"), "-O2", "-march=native", "-fopenmp", "-fno-strict-aliasing"]
-    command += ["-ffp-contract=fast", f"-DPACK={4 // dtype.itemsize}", f"-DSIZE={head_size}", f"-DTILE={TILE}"]
-    try:
-        attend = ctypes.CDLL(str(_build(command))).attend
-    except (OSError, subprocess.CalledProcessError) as error:
-        logger.warning(f"PENCIL uses PyTorch's attention, since its faster C kernel could not be built: {error}")
-        return None
-    attend.argtypes, attend.restype = [ctypes.c_char_p, ctypes.c_double], None
-    return attend
-
-
-def _build(command: list[str]) -> Path:
-    # The predefined macros name the compiler and this processor's instructions, so machines may share the folder.
-    macros = subprocess.run([*command, "-dM", "-E", "-xc", "-"], input=b"", capture_output=True, check=True).stdout
-    folder = Path(torch.hub.get_dir()) / "pencil_kernels"
-    library = folder / f"{hashlib.sha256(SOURCE.encode() + macros).hexdigest()[:32]}.so"
-    if not library.exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            built = Path(scratch) / library.name
-            arguments = [*command, "-shared", "-fPIC", "-o", str(built), "-xc", "-"]
-            subprocess.run(arguments, input=SOURCE.encode(), capture_output=True, check=True)
-            built.replace(library)
-    return library
