@@ -1,6 +1,7 @@
 """`enable_pencil`: prepares a stock model and its tokenizer."""
 
 from collections.abc import Sequence
+from itertools import count
 
 import torch
 from tokenizers import AddedToken
@@ -10,6 +11,7 @@ from .generation.mixin import attach_generate
 from .generation.rule import Markers
 from .generation.support import check_architecture, context_limit
 from .hub import make_shareable
+from .training.lora import remember_untrained_markers
 from .training.markers import DEFAULT_SPELLINGS, SPELLINGS_KEY, marker_ids, marker_spellings
 
 # For a tokenizer that already uses one of the default spellings, as BERT's does [SEP].
@@ -40,17 +42,13 @@ def enable_pencil(
         )
     spellings = _choose_spellings(tokenizer, markers)
     vocabulary = tokenizer.get_vocab()
-    stored = Markers.from_config(model.config) if getattr(model.config, "pencil", None) else None
+    has_markers = bool(getattr(model.config, "pencil", None))
+    if has_markers:
+        _check_same_ids(Markers.from_config(model.config), spellings, vocabulary)
     _add_markers(tokenizer, spellings)
-    ids = marker_ids(tokenizer)
-    if stored is None:
-        _add_embeddings(model, ids, vocabulary)
-    elif stored != ids:
-        raise ValueError(
-            f"The model's markers have the ids {tuple(stored)} and the tokenizer's {tuple(ids)}. "
-            "Load the tokenizer that was saved with the model."
-        )
-    model.config.pencil = ids.to_config()
+    if not has_markers:
+        _add_embeddings(model, marker_ids(tokenizer), vocabulary)
+    model.config.pencil = marker_ids(tokenizer).to_config()
     _align(model, tokenizer)
     attach_generate(model)
     make_shareable(model, tokenizer)
@@ -67,6 +65,16 @@ def _choose_spellings(tokenizer: PreTrainedTokenizerBase, wanted: Sequence[str] 
     if clashes := taken.intersection(wanted):
         raise ValueError(f"The tokenizer already uses {', '.join(sorted(clashes))}; choose another spelling.")
     return tuple(wanted)
+
+
+def _check_same_ids(stored: Markers, spellings: tuple[str, ...], vocabulary: dict[str, int]) -> None:
+    unused = count(len(vocabulary))
+    ids = tuple(vocabulary[text] if text in vocabulary else next(unused) for text in spellings)
+    if ids != stored:
+        raise ValueError(
+            f"The model's markers have the ids {tuple(stored)}, but this tokenizer's would have {ids}. "
+            "Use the tokenizer that was saved with the model, and its spellings."
+        )
 
 
 def _add_markers(tokenizer: PreTrainedTokenizerBase, spellings: tuple[str, ...]) -> None:
@@ -87,11 +95,13 @@ def _add_embeddings(model: PreTrainedModel, markers: Markers, old_vocabulary: di
     if max(markers) >= rows:  # Some tables have rows to spare, and must not shrink.
         model.resize_token_embeddings(max(markers) + 1, mean_resizing=False)
     head = model.get_output_embeddings()
-    for table in {model.get_input_embeddings().weight, head.weight, head.bias} - {None}:
+    for table in {model.get_input_embeddings().weight, head.weight, getattr(head, "bias", None)} - {None}:
         average = table[:known].mean(dim=0, dtype=torch.float32)
         for index, (marker, word) in enumerate(zip(markers, RELATED_WORDS, strict=True)):
             if marker >= known:
                 table[marker] = (average + table[old_vocabulary.get(word, index) % known]) / 2
+    if min(markers) >= known:
+        remember_untrained_markers(model, markers)
 
 
 def _align(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:

@@ -25,7 +25,7 @@ Writer = Callable[[Path, str | None], None]
 def write_code(folder: Path, repo_id: str | None = None) -> None:
     """Copies `generate.py`, and every module that it imports, to `folder/custom_generate/`."""
     entry = Path(__file__).with_name("generate.py")
-    modules = {Path(name) for name in (__file__, entry, *get_relative_import_files(entry))}
+    modules = {Path(__file__), entry, *map(Path, get_relative_import_files(entry))}
     files = {module.name: module.read_text(encoding="utf-8") for module in modules}
     files[entry.name] = files[entry.name].removesuffix(ENTRY_FOOTER) + ENTRY_FOOTER
     files["requirements.txt"] = REQUIREMENTS

@@ -9,6 +9,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..generation.support import check_architecture, context_limit
 from .attention import packed_mask, use_packed_attention
+from .lora import refuse_frozen_markers
 from .markers import marker_ids
 from .packing import UNSUPERVISED, PackedRow
 
@@ -34,15 +35,19 @@ class PencilCollator:
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, model: PreTrainedModel) -> None:
         check_architecture(model.config)
+        self.tokenizer = tokenizer  # Trainer saves it with each checkpoint
         self.markers = marker_ids(tokenizer)
         self.max_context = context_limit(model.config)
         use_packed_attention(model)
+        refuse_frozen_markers(model)
 
     def __call__(self, examples: Sequence[Mapping[str, Any]]) -> dict[str, torch.Tensor]:
         row = PackedRow()
         for index, example in enumerate(examples):
             if "input_ids" not in example or "labels" not in example:
                 raise ValueError("Each example needs 'input_ids' and 'labels': pass the data through tokenize_traces.")
+            if "seq_lengths" in example and sum(example["seq_lengths"]) != len(example["input_ids"]):
+                raise ValueError("A trace was cut after tokenize_traces. With TRL, set SFTConfig(max_length=None).")
             try:
                 row.add(_as_list(example["input_ids"]), _as_list(example["labels"]), self.markers, self.max_context)
             except ValueError as error:

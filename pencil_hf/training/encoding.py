@@ -89,7 +89,7 @@ class TraceEncoder:
         """Markers are found before text is normalised, so a normaliser can undo `escape` without making new ones."""
         tokenizer = copy.deepcopy(self.tokenizer)
         backend = tokenizer.backend_tokenizer
-        unescape = normalizers.Replace(Regex(f"(?:{escape_points(tokenizer)}){WORD_JOINER}"), "")
+        unescape = normalizers.Replace(Regex(f"(?:{escape_points(tokenizer).pattern}){WORD_JOINER}"), "")
         backend.normalizer = normalizers.Sequence([unescape, backend.normalizer]) if backend.normalizer else unescape
         return tokenizer
 

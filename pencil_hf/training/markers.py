@@ -1,7 +1,7 @@
 """The markers as text: how a tokenizer spells them, and how to keep a user's text from being read as one."""
 
 import re
-from collections.abc import Iterable
+from functools import cache
 from typing import TYPE_CHECKING
 
 from ..generation.rule import Markers
@@ -45,15 +45,18 @@ def escape(text: str, tokenizer: "PreTrainedTokenizerBase | None" = None) -> str
         text: Any text.
         tokenizer: Needed only if it spells the markers in another way.
     """
-    return re.sub(escape_points(tokenizer), WORD_JOINER, text)
+    return escape_points(tokenizer).sub(WORD_JOINER, text)
 
 
-def escape_points(tokenizer: "PreTrainedTokenizerBase | None" = None) -> str:
-    """A regular expression for the places at which `escape` puts a word joiner."""
-    own = marker_spellings(tokenizer) if tokenizer is not None else ()
-    return _after_first_character(dict.fromkeys((*DEFAULT_SPELLINGS, *own)))
+def escape_points(tokenizer: "PreTrainedTokenizerBase | None" = None) -> re.Pattern[str]:
+    """Matches the places at which `escape` puts a word joiner."""
+    return _after_first_character(marker_spellings(tokenizer) if tokenizer is not None else ())
 
 
-def _after_first_character(spellings: Iterable[str]) -> str:
+@cache
+def _after_first_character(other_spellings: tuple[str, ...]) -> re.Pattern[str]:
     # Text that already looks escaped gains a joiner too, so that taking one away always restores it.
-    return "|".join(f"(?<={re.escape(text[0])})(?={WORD_JOINER}*{re.escape(text[1:])})" for text in spellings)
+    spellings = dict.fromkeys(DEFAULT_SPELLINGS + other_spellings)
+    return re.compile(
+        "|".join(f"(?<={re.escape(text[0])})(?={WORD_JOINER}*{re.escape(text[1:])})" for text in spellings)
+    )

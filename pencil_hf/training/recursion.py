@@ -76,9 +76,10 @@ def traced(
 
 def tail_call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """`return tail_call(f, x)` in a traced function is `return f(x)` that first erases the caller's thoughts."""
-    if not hasattr(function, "_traced"):
-        raise ValueError(f"tail_call needs a function decorated with @traced, not {function!r}.")
-    parts = function._traced
+    parts = getattr(function, "_traced", None)
+    # Another decorator on top inherits the attribute, and would be skipped.
+    if parts is None or getattr(function, "__wrapped__", None) is not parts.function:
+        raise ValueError(f"tail_call needs a function whose outermost decorator is @traced, not {function!r}.")
     return _Step(parts, (function.__self__, *args) if ismethod(function) else args, kwargs)
 
 

@@ -6,13 +6,15 @@ from functools import partial
 from typing import Any
 
 from datasets import Dataset, DatasetDict, Features, IterableDataset, IterableDatasetDict, List, Value
+from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
 from ..generation.rule import Markers
 from .encoding import TraceEncoder
 from .packing import UNSUPERVISED, cut_into_windows
 
-FEATURES = Features({"input_ids": List(Value("int32")), "labels": List(Value("int32"))})
+# TRL truncates rows by default. It keeps "seq_lengths", from which the collator can tell.
+FEATURES = Features({name: List(Value("int32")) for name in ("input_ids", "labels", "seq_lengths")})
 # Few at a time, because one trace may have a million tokens.
 TRACES_AT_A_TIME = 16
 
@@ -80,7 +82,8 @@ def _tokenize_batch(
         with naming_the_row(index, split):
             for prompt, trace in encode(dict(zip(batch, values, strict=True))):
                 rows += windows(prompt, trace, encode.markers, window, max_context)
-    return {name: [row[name] for row in rows] for name in FEATURES}
+    columns = {name: [row[name] for row in rows] for name in ("input_ids", "labels")}
+    return {**columns, "seq_lengths": [[len(row["input_ids"])] for row in rows]}
 
 
 def windows(
@@ -95,6 +98,6 @@ def windows(
 def naming_the_row(index: int, split: str | None = None) -> Iterator[None]:
     try:
         yield
-    except ValueError as error:
+    except (ValueError, TemplateError) as error:
         place = f"Row {index}" if split is None else f"Row {index} of '{split}'"
         raise ValueError(f"{place}: {str(error).removesuffix('.')}.") from None
