@@ -127,7 +127,7 @@ def read_request(model: Any, arguments: dict[str, Any]) -> Request:
         limits=Limits(frozenset(ends), budget, limit),
         policy=policy,
         cache=caches[0] if caches else None,
-        pad_token_id=0 if config._pad_token_tensor is None else int(config._pad_token_tensor),
+        pad_token_id=markers.ret if config._pad_token_tensor is None else int(config._pad_token_tensor),
         return_dict=bool(config.return_dict_in_generate),
     )
 
@@ -142,7 +142,6 @@ def _refuse_inexact(config: Any, rest: dict[str, Any]) -> None:
 
 def _refuse_leftovers(rest: dict[str, Any]) -> None:
     rest.pop("trust_remote_code", None)
-    # Many tokenizers add token_type_ids. GPT-2 would embed them, and training never does.
     if unused := [name for name, value in rest.items() if value is not None]:
         raise ValueError(f"pencil=True does not support {', '.join(unused)}: the model gets token ids only.")
 

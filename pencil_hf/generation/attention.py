@@ -29,8 +29,10 @@ def flat_attention(
 class FlatAttention:
     """Writes a pass's keys and values to the cache, and attends. `windows` has each layer's sliding window."""
 
-    def __init__(self, cache: PencilCache, windows: list[int | None], kernels: CDLL | None) -> None:
-        self.cache, self.kernels = cache, kernels
+    def __init__(
+        self, cache: PencilCache, windows: list[int | None], kernels: CDLL | None, head: tuple[torch.dtype, int]
+    ) -> None:
+        self.cache, self.kernels, self.head = cache, kernels, head
         self.windows = [window or NO_WINDOW for window in windows]
 
     def plan(self, segments: list[Segment]) -> None:
@@ -49,10 +51,9 @@ class FlatAttention:
         out = query.new_zeros(1, tokens, heads, size)
         reserve = partial(self.cache.layer(layer).reserve, key, value)
         window = self.windows[layer]
-        if self.kernels:
+        # The kernel reads raw memory, so it gets only the type and size of head that it was built for.
+        if self.kernels and all((each.dtype, each.shape[-1]) == self.head for each in (query, key, value)):
             query, key, value = (each if each.stride(-1) == 1 else each.contiguous() for each in (query, key, value))
-            if not query.dtype == key.dtype == value.dtype:
-                raise ValueError(f"Attention got {query.dtype} queries, {key.dtype} keys and {value.dtype} values.")
             addresses = [number for each in (query, key, value) for number in (each.data_ptr(), *each.stride()[1:3])]
             call = struct.pack("13qd", *addresses, out.data_ptr(), heads, key.shape[1], window, scale)
             step = partial(self._attend_in_c, self.kernels.attend, call, reserve)

@@ -1,6 +1,7 @@
 """From logits to tokens. A draft token is kept only when it is the token chosen anyway, so drafts lose nothing."""
 
 import copy
+from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +12,7 @@ from transformers import generation
 
 from .logits import PencilLogitsProcessor
 from .row import Row
-from .rule import find_reduction
+from .rule import Reduction, find_reduction
 
 Processor = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
@@ -48,12 +49,18 @@ class Policy:
     def is_stepwise(self) -> bool:
         """Whether something has to be called between one token and the next."""
         reads_context = any(type(processor) not in CONTEXT_FREE for processor in self.processors)
-        records = self.keep_scores or self.keep_logits or self.streamer is not None
-        return reads_context or records or bool(self.criteria) or self.min_new_tokens > 0
+        return reads_context or self.keep_scores or self.keep_logits or bool(self.criteria) or self.min_new_tokens > 0
 
     def pick(self, scores: torch.Tensor) -> torch.Tensor:
         """One token for each row of `scores`."""
         return torch.multinomial(scores.softmax(-1), 1)[:, 0] if self.sample else scores.argmax(-1)
+
+    def stream(self, tokens: list[int], reduction: Reduction | None) -> None:
+        """Tells the streamer of each token, and of what the last one erased."""
+        for token in torch.from_numpy(np.array(tokens, dtype=np.int64)[:, None]).unbind():
+            self.streamer.put(token)
+        if reduction and hasattr(self.streamer, "erase"):
+            self.streamer.erase(reduction.call, reduction.sep + 1)
 
 
 def _at_least_float32(logits: torch.Tensor) -> torch.Tensor:
@@ -85,8 +92,10 @@ class BulkChooser:
             row.extend(choices[first:last])
             if self.plain and choices[last] == row.markers.ret and not row.closes:
                 choices[last] = int(self.policy.guard.forbid(logits, last)[last].argmax())
-            row.append(choices[last])
+            reduction = row.append(choices[last])
             taken.append(choices[first : last + 1])
+            if self.policy.streamer is not None:
+                self.policy.stream(taken[-1], reduction)
             first += len(draft) + 1
         return taken
 
@@ -117,7 +126,7 @@ class Watch:
 
 
 class StepwiseChooser:
-    """Chooses token by token, so that processors, criteria and streamers see exactly the contexts that occur."""
+    """Chooses token by token, so that processors and criteria see exactly the contexts that occur."""
 
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
@@ -144,7 +153,7 @@ class StepwiseChooser:
         for step, expected in enumerate([*draft, None]):
             scores = logits[step : step + 1]
             if policy.keep_logits:
-                watch.logits.append(scores[0].clone())
+                watch.logits.append(scores.clone())
             if not row.closes:
                 policy.guard.forbid(scores, 0)
             if row.generated < policy.min_new_tokens:
@@ -154,19 +163,18 @@ class StepwiseChooser:
             if len(scores) != 1:
                 raise ValueError("With pencil=True a logits processor gets one row at a time, and must return one.")
             if policy.keep_scores:
-                watch.scores.append(scores[0].clone())
+                watch.scores.append(scores.clone())
 
             token = int(policy.pick(scores))
             taken.append(token)
             reduction = row.append(token)
             if policy.streamer is not None:
-                policy.streamer.put(torch.tensor([token]))
-                if reduction and hasattr(policy.streamer, "erase"):
-                    policy.streamer.erase(reduction.call, reduction.sep + 1)
+                policy.stream([token], reduction)
             if watch.criteria and row.stop_reason in (None, "budget"):
                 context = _as_batch(row.context, logits.device)
-                history = tuple(score[None] for score in watch.scores) or None
-                if any([bool(criterion(context, history)) for criterion in watch.criteria]):  # noqa: C419
+                history = tuple(watch.scores) or None
+                verdicts = [criterion(context, history) for criterion in watch.criteria]
+                if any(verdicts):
                     row.stop_reason = "criteria"
             if token != expected or row.stop_reason:
                 break
@@ -174,7 +182,7 @@ class StepwiseChooser:
 
 
 def _as_batch(tokens: list[int], device: torch.device) -> torch.Tensor:
-    return torch.from_numpy(np.array([tokens], dtype=np.int64)).to(device)
+    return torch.frombuffer(array("q", tokens), dtype=torch.long)[None].to(device)
 
 
 def _copies(callables: list[Any]) -> list[Any]:

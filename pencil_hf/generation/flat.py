@@ -11,6 +11,7 @@ from transformers import AttentionInterface
 
 from .attention import FlatAttention, Segment, flat_attention
 from .cache import PencilCache
+from .drafts import Costs
 from .kernels import load_kernels
 from .row import Row
 from .support import attention_windows
@@ -58,7 +59,7 @@ class FlatPasses:
         self.kernels = load_kernels(model.dtype, head_size) if len(dtypes) == 1 else None
         windows = attention_windows(config)
         kinds = getattr(config, "layer_types", None) or [*windows] * config.num_hidden_layers
-        self.attention = FlatAttention(cache, [windows[kind] for kind in kinds], self.kernels)
+        self.attention = FlatAttention(cache, [windows[kind] for kind in kinds], self.kernels, (model.dtype, head_size))
         self.twin = make_twin(model, ATTENTION, kernels=None)
 
         # Packing is done once the run has cost a few times as much as packing will, in tokens' worth of work.
@@ -68,8 +69,9 @@ class FlatPasses:
         self.longest_tape = 0 if is_watched else TAPED_STATES // (config.hidden_size * config.num_hidden_layers)
         self.tapes: dict[int, tuple[Tape, np.ndarray, torch.Tensor]] = {}
         self.sizes_seen: Counter[int] = Counter()
-        self.max_rows = 16
-        self.pass_cost, self.row_cost = 32.0, 2.0
+        # Taped passes are cheap, and a few rows at a time keep their keys and values in the processor's cache.
+        self.max_rows, pass_cost = (8, 6) if self.longest_tape >= 16 else (32, 24)
+        self.costs = Costs(of_pass=pass_cost, of_row=2, block=4 if self.kernels else 1)
 
     def running(self) -> AbstractContextManager[Any]:
         return torch.inference_mode()
@@ -103,27 +105,29 @@ class FlatPasses:
             self.tapes.clear()
 
         keep = torch.from_numpy(np.array(wanted, dtype=np.int64))
-        size = _round_up(len(tokens)) if self.kernels else len(tokens)
-        if size <= self.longest_tape and size not in self.tapes:
+        size = _round_up(len(tokens), self.costs.block)
+        if size <= self.longest_tape:
             self.sizes_seen[size] += 1
             if self.sizes_seen[size] >= TAPED_AFTER:
-                inputs = np.zeros((2, 1, size), dtype=np.int64)
-                inputs[:, 0, : len(tokens)] = tokens, positions
-                with Tape() as tape:
-                    logits = self._forward(inputs, 0)
-                if tape.is_playable:
-                    self.tapes[size] = tape, inputs, logits
-                else:
-                    self.longest_tape = 0
-                return logits.index_select(0, keep)
-        if size not in self.tapes:
-            return self._forward(np.array([[tokens], [positions]], dtype=np.int64), keep)
+                return self._play(size, tokens, positions).index_select(0, keep)
+        return self._forward(np.array([[tokens], [positions]], dtype=np.int64), keep)
 
-        # What stands past the last token belongs to no segment, so nothing reads its results.
-        tape, inputs, logits = self.tapes[size]
+    def _play(self, size: int, tokens: list[int], positions: list[int]) -> torch.Tensor:
+        """Plays the tape for `size` tokens, or records it. Tokens left over from before belong to no segment."""
+        if size in self.tapes:
+            tape, inputs, logits = self.tapes[size]
+            inputs[:, 0, : len(tokens)] = tokens, positions
+            tape.play()
+            return logits
+
+        inputs = np.zeros((2, 1, size), dtype=np.int64)
         inputs[:, 0, : len(tokens)] = tokens, positions
-        tape.play()
-        return logits.index_select(0, keep)
+        with Tape() as tape:
+            logits = self._forward(inputs, keep=0)
+        self.tapes[size] = tape, inputs, logits
+        if not tape.is_playable:
+            self.longest_tape = 0
+        return logits
 
     def _forward(self, inputs: np.ndarray, keep: torch.Tensor | int) -> torch.Tensor:
         input_ids, position_ids = map(torch.from_numpy, inputs)
@@ -138,7 +142,7 @@ class FlatPasses:
         ).logits[0]
 
 
-def _round_up(count: int) -> int:
-    """To a multiple of the kernels' block of four, and to one of eight sizes between powers of two."""
-    step = 1 << max(count.bit_length() - 4, 2)
+def _round_up(count: int, block: int) -> int:
+    """To whole blocks, and to one of eight sizes between powers of two, so that few tapes serve."""
+    step = max(1 << count.bit_length() >> 4, block)
     return -(-count // step) * step

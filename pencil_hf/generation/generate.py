@@ -14,7 +14,7 @@ from .loop import decode
 from .output import PencilOutput, by_step, join_sequences, warn_of_unfinished
 from .padded import PaddedPasses
 from .row import Row
-from .support import check_adapters, check_architecture
+from .support import check_architecture, check_wrappers
 
 
 def generate(*args: Any, model: Any = None, pencil: bool = False, **kwargs: Any) -> Any:
@@ -57,7 +57,7 @@ def _stock_generate(model: Any) -> Any:
 
 def _generate_with_rule(model: Any, arguments: dict[str, Any]) -> torch.Tensor | PencilOutput:
     check_architecture(model.config)
-    check_adapters(model)
+    check_wrappers(model)
     use_drafts, keep_trace = arguments.pop("pencil_drafts", True), arguments.pop("output_trace", False)
     request = read_request(model, arguments)
     policy, markers, limits = request.policy, request.markers, request.limits
@@ -73,7 +73,7 @@ def _generate_with_rule(model: Any, arguments: dict[str, Any]) -> torch.Tensor |
     else:
         passes = PaddedPasses(model, PencilCache() if request.cache is None else request.cache)
     chooser = StepwiseChooser(policy) if policy.is_stepwise else BulkChooser(policy)
-    drafter = Drafter(limits.ends | {markers.ret}, passes.pass_cost, passes.row_cost) if use_drafts else None
+    drafter = Drafter(limits.ends | {markers.ret}, passes.costs) if use_drafts else None
     if policy.streamer is not None:
         policy.streamer.put(torch.tensor(prompts))
     with passes.running():

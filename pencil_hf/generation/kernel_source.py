@@ -42,7 +42,9 @@ INLINE floats dot(floats sum, words a, words b) {
     return sum + (floats)(a << 16) * (floats)(b << 16) + (floats)(a & 0xffff0000) * (floats)(b & 0xffff0000);
 #endif
 }
-INLINE void store(number *to, floats x) { *(numbers *)to = __builtin_convertvector(((words)x + 0x8000) >> 16, numbers); }
+INLINE void store(number *to, floats x) {
+    *(numbers *)to = __builtin_convertvector(((words)x + 0x8000) >> 16, numbers);
+}
 #endif
 
 INLINE floats choose(words mask, floats a, floats b) { return (floats)((words)a & mask | (words)b & ~mask); }
@@ -89,10 +91,12 @@ void linear(const linear_call *c) {
                 const number *rows[BLOCK];
                 float sums[BLOCK][TILE];
                 number spare[TILE];
-                for (int q = 0; q < BLOCK; q++) rows[q] = c->x + (token + q < c->tokens ? token + q : token) * c->inputs;
+                for (int q = 0; q < BLOCK; q++)
+                    rows[q] = c->x + (token + q < c->tokens ? token + q : token) * c->inputs;
                 product(sums[0], TILE, rows, c->weights + tile * c->inputs, c->inputs / PACK, TILE);
                 for (int q = 0; q < BLOCK && token + q < c->tokens; q++) {
-                    number *out = c->out + (token + q) * c->outputs + tile, *to = tile + TILE > c->outputs ? spare : out;
+                    number *out = c->out + (token + q) * c->outputs + tile;
+                    number *to = tile + TILE > c->outputs ? spare : out;
                     for (int j = 0; j < TILE; j += LANES) {
                         floats sum = *(floats *)(sums[q] + j) + *(floats *)(c->bias + tile + j);
                         store(to + j, c->gelu ? gelu(sum) : sum);
@@ -157,7 +161,8 @@ static void attend_segment(number *out, states query, const number *keys, const 
         product(mixed[0], SIZE, rows, values + from * SIZE, length / PACK, SIZE);
         for (int q = 0; q < BLOCK && block + q < queries; q++)
             for (int d = 0; d < SIZE; d += LANES)
-                store(out + ((part.first + tokens[q]) * heads + members[q]) * SIZE + d, *(floats *)(mixed[q] + d) / sums[q]);
+                store(out + ((part.first + tokens[q]) * heads + members[q]) * SIZE + d,
+                      *(floats *)(mixed[q] + d) / sums[q]);
     }
     free(scores);
 }

@@ -3,8 +3,10 @@
 import ctypes
 import hashlib
 import os
+import shlex
 import struct
 import subprocess
+import sys
 import tempfile
 from functools import cache, partial
 from pathlib import Path
@@ -22,9 +24,9 @@ logger = logging.get_logger("transformers.pencil")
 @cache
 def load_kernels(dtype: torch.dtype, head_size: int) -> ctypes.CDLL | None:
     """The library, built once a machine for this kind of head, or `None` where it cannot be."""
-    if dtype not in (torch.float32, torch.bfloat16) or head_size % 16 or os.name != "posix":
+    if dtype not in (torch.float32, torch.bfloat16) or head_size % 16 or sys.platform != "linux":
         return None
-    command = [os.environ.get("CC", "cc"), "-O2", "-march=native", "-fopenmp", "-fno-strict-aliasing"]
+    command = [*shlex.split(os.environ.get("CC") or "cc"), "-O2", "-march=native", "-fopenmp", "-fno-strict-aliasing"]
     command += ["-ffp-contract=fast", f"-DPACK={4 // dtype.itemsize}", f"-DSIZE={head_size}", f"-DTILE={TILE}"]
     try:
         return ctypes.CDLL(str(_build(command)))

@@ -31,8 +31,6 @@ def decode(
             if drafter:
                 drafter.observe(row, taken[slot])
             if row.stop_reason:
-                if drafter:
-                    drafter.finish(row)
                 last = active.pop()
                 if last is not row:
                     passes.cache.move(len(active), slot)

@@ -59,7 +59,7 @@ def join_sequences(input_ids: torch.Tensor, rows: list[Row], pad_token_id: int) 
 
 def by_step(per_row: list[list[torch.Tensor]]) -> tuple[torch.Tensor, ...] | None:
     """Turns each row's scores into one `[rows, vocabulary]` tensor a step."""
-    return pad_sequence([torch.stack(steps) for steps in per_row]).unbind() if per_row and per_row[0] else None
+    return pad_sequence([torch.cat(steps) for steps in per_row]).unbind() if per_row and per_row[0] else None
 
 
 def warn_of_unfinished(rows: list[Row]) -> None:

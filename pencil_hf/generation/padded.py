@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from .cache import PencilCache
+from .drafts import Costs
 from .row import Row
 from .support import attention_windows
 
@@ -32,7 +33,7 @@ class PaddedPasses:
         self.trims_logits = "logits_to_keep" in parameters
         on_cpu = self.device.type == "cpu"
         self.max_rows = 32 if on_cpu else 256
-        self.pass_cost, self.row_cost = (24.0, 2.0) if on_cpu else (1024.0, 4.0)
+        self.costs = Costs(of_pass=24, of_row=2) if on_cpu else Costs(of_pass=1024, of_row=4)
 
     @contextmanager
     def running(self) -> Iterator[None]:

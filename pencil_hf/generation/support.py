@@ -2,6 +2,10 @@
 
 from typing import Any
 
+import torch
+from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
+from transformers.integrations.fsdp import is_fsdp_managed_module
+
 # Erasing a token means dropping its key and value. Any other kind of layer would remember it.
 ERASABLE_LAYERS = {"full_attention", "sliding_attention", "attention", "global", "local", "moe", "mlp"}
 LAYER_LISTS = ("layer_types", "layers_block_type", "block_types", "attention_layers")
@@ -63,12 +67,15 @@ def attention_windows(config: Any) -> dict[str, int | None]:
     return {kind: window if kind == "sliding_attention" else None for kind in kinds}
 
 
-def check_adapters(model: Any) -> None:
-    """Raises `NotImplementedError` for a PEFT method that acts on whole sequences and not on each token."""
+def check_wrappers(model: Any) -> None:
+    """Raises `NotImplementedError` for sharded weights, and for PEFT methods that act on whole sequences."""
+    is_sharded = is_fsdp_managed_module(model) or is_deepspeed_zero3_enabled()
+    if is_sharded and torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1:
+        raise NotImplementedError("pencil=True does not support FSDP or ZeRO-3: processes would wait for each other.")
     wrapper = getattr(getattr(model, "prepare_inputs_for_generation", None), "__self__", None)
-    adapter = getattr(wrapper, "active_peft_config", None)
-    if getattr(adapter, "is_prompt_learning", False) or getattr(adapter, "alora_invocation_tokens", None):
-        raise NotImplementedError("pencil=True does not support prompt tuning, prefix tuning or activated LoRA.")
-    hooks = (hook for module in model.modules() for hook in module._forward_pre_hooks.values()) if adapter else ()
-    if any("adapter_names" in getattr(hook, "keywords", ()) for hook in hooks):
-        raise NotImplementedError("pencil=True does not support adapter_names: choose one adapter with set_adapter.")
+    if getattr(getattr(wrapper, "active_peft_config", None), "is_prompt_learning", False):
+        raise NotImplementedError("pencil=True does not support prompt tuning or prefix tuning.")
+    # PEFT hands these to its layers through hooks, with one entry for each row of the caller's batch.
+    hooks = (hook for module in model.modules() for hook in module._forward_pre_hooks.values())
+    if any({"adapter_names", "alora_offsets"} & set(getattr(hook, "keywords", ())) for hook in hooks):
+        raise NotImplementedError("pencil=True does not support adapter_names or activated LoRA.")

@@ -35,7 +35,7 @@ def _twin(module: nn.Module, config: Any, kernels: CDLL | None) -> Any:
     }
     vars(twin).update(vars(module), _modules=children, training=False, _compiled_call_impl=None)
     # Not inside PEFT's layers, which have configs of their own and look at their children's weights.
-    if type(module).__module__.startswith("transformers."):
+    if type(module).forward.__module__.startswith("transformers."):
         vars(twin).update(_stand_ins(twin, config, kernels), config=config)
     return twin
 

@@ -1,7 +1,7 @@
 """The slow, plain way to generate under the rule, and models that use the markers often."""
 
 import torch
-from tiny import END, MARKERS, tiny_model
+from tiny import END, MARKERS, VOCABULARY, tiny_model
 
 from pencil_hf.generation.mixin import attach_generate
 from pencil_hf.generation.rule import find_reduction, replay
@@ -64,3 +64,37 @@ class Script:
         forced = torch.full_like(scores, -torch.inf)
         forced[0, next(self.tokens)] = 0
         return forced
+
+
+def random_trace(rng, length, words=range(4, VOCABULARY)):
+    """Calls, tail calls and repeated phrases. Any of C, T and A may be empty, but not the whole context."""
+    phrases = [[], *([rng.choice(words) for _ in range(rng.randint(1, 7))] for _ in range(3))]
+    trace, depth = [], 0
+    while len(trace) < length:
+        trace += rng.choice(phrases)
+        if depth < 3 and (depth == 0 or rng.random() < 0.5):
+            trace.append(CALL)
+            depth += 1
+        elif rng.random() < 0.3:
+            trace += [SEP, CALL, *rng.choice(phrases), RETURN]
+        else:
+            trace += [SEP, *rng.choice(phrases), RETURN]
+            depth -= 1
+    return [*trace, END]
+
+
+def contexts(prompt, trace):
+    """The context from which each token of `trace` is predicted."""
+    return [replay(prompt, trace[:step], MARKERS).context for step in range(len(trace))]
+
+
+def assert_logits_are_fresh(model, scripts, tolerance, reference=None, every=1, **settings):
+    """Forces each prompt's script, and compares each step's logits with an uncached pass over the reduced context."""
+    prompts = list(map(list, scripts))
+    output = run(model, prompts, logits_processor=[Script(scripts)], output_logits=True, **settings)
+    assert output.traces == list(scripts.values())
+    logits = torch.stack(output.logits, dim=1)
+    for row, (prompt, trace) in enumerate(zip(prompts, output.traces, strict=True)):
+        fresh = torch.stack([next_logits(reference or model, context) for context in contexts(prompt, trace)[::every]])
+        torch.testing.assert_close(logits[row, : len(trace) : every], fresh.to(logits), atol=tolerance, rtol=0)
+    return output

@@ -1,0 +1,67 @@
+"""Memory follows the live context, and drafts follow their luck."""
+
+from random import Random
+
+import psutil
+import torch
+from generation.naive import CALL, RETURN, SEP, Script, pencil_model, run
+from tiny import END
+
+from pencil_hf.generation import drafts
+
+
+def cycling_model(cycle):
+    """A GPT-2 whose weights make each token of `cycle` follow the one before it."""
+    model = pencil_model(dtype=torch.float32, n_layer=1, n_head=2, vocab_size=32, tie_word_embeddings=False)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if ".ln_" not in name:
+                parameter.zero_()
+        model.transformer.wte.weight.copy_(torch.eye(32))
+        for token, following in zip(cycle, [*cycle[1:], cycle[0]], strict=True):
+            model.lm_head.weight[following, token] = 1
+    return model
+
+
+def test_a_million_tokens_run_in_flat_memory(monkeypatch):
+    # The answer is empty, so the model reads the prompt's [RETURN] again and starts over.
+    model, resident = cycling_model([CALL, *range(4, 32), SEP, RETURN]), []
+
+    def measured(self, rows, propose=drafts.Drafter.propose):
+        if rows[0].generated >= 100_000 * (len(resident) + 1):
+            resident.append(psutil.Process().memory_info().rss)
+        return propose(self, rows)
+
+    monkeypatch.setattr(drafts.Drafter, "propose", measured)
+    output = model.generate(torch.tensor([[RETURN]]), pencil=True, return_dict_in_generate=True)
+    assert (output.generated_tokens, output.stop_reasons, output.peak_context) == ([1_000_000], ["budget"], [32])
+    # One list entry for each token would be 6 MB.
+    assert len(resident) == 9 and max(resident) - resident[0] < 2 << 20
+
+
+def test_the_history_is_bounded(monkeypatch):
+    monkeypatch.setattr(drafts, "HISTORY", 64)
+    sizes = []
+
+    def measured(self, rows, propose=drafts.Drafter.propose):
+        sizes.extend(map(len, [self.records, *self.histories[0].tables]))
+        return propose(self, rows)
+
+    monkeypatch.setattr(drafts.Drafter, "propose", measured)
+    rng = Random(0)
+    trace = [token for _ in range(30) for token in (CALL, *rng.choices(range(4, 16), k=20), SEP, RETURN)]
+    run(pencil_model(), [[4]], logits_processor=[Script({(4,): [*trace, END]})])
+    assert 32 < max(sizes) <= 64
+
+
+def test_erased_thoughts_are_drafted_from(passes):
+    thought = [CALL, *Random(0).choices(range(4, 16), k=40), SEP, RETURN]
+    run(pencil_model(), [[4]], logits_processor=[Script({(4,): thought * 20 + [END]})])
+    assert len(passes) < 20 * len(thought) / 6
+
+
+def test_drafts_die_away_when_they_never_hit(passes):
+    trace = Random(0).choices(range(4, 2000), k=1000)
+    model = pencil_model(vocab_size=2000, context=1024)
+    run(model, [[4]], logits_processor=[Script({(4,): [*trace, END]})])
+    assert sum(drafted[0] for _, _, drafted in passes[-500:]) < 25
