@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.functional import dropout as apply_dropout
+from torch.nn.functional import pad
 from torch.utils.weak import WeakTensorKeyDictionary
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 PREFIX = "pencil_over_"
 BLOCK = 128
+KEY_MULTIPLE = 64
 
 # What a mask means is worked out once for all layers, and lives as long as the mask does.
 _plans: WeakTensorKeyDictionary = WeakTensorKeyDictionary()
@@ -91,26 +93,24 @@ def _visibility(erased_at: Tensor, window: int | None) -> Callable[[Tensor, Tens
     return sees
 
 
-def _live_keys(erased_at: Tensor) -> list[tuple[Tensor, Tensor]]:
-    """For each block of queries: their indices, and those of the keys that are alive for any of them."""
-    indices = torch.arange(len(erased_at), device=erased_at.device)
-    keys, blocks = indices[:0], []
-    for queries in indices.split(BLOCK):
-        keys = torch.cat([keys[erased_at[keys] > queries[0]], queries])
-        blocks.append((queries, keys))
-    return blocks
-
-
 class Blocks(NamedTuple):
     keys: Tensor  # each block's live keys, end to end
     biases: list[Tensor]  # [queries, live keys] for each block: 0 or -inf
 
 
 def _blocks(erased_at: Tensor, window: int | None, dtype: torch.dtype) -> Blocks:
-    sees, blocks = _visibility(erased_at, window), _live_keys(erased_at)
+    """For each block of queries, the keys that are alive for any of them."""
+    sees = _visibility(erased_at, window)
+    indices = torch.arange(len(erased_at), device=erased_at.device)
     zero = torch.zeros((), dtype=dtype, device=erased_at.device)
-    biases = [torch.where(sees(queries[:, None], keys), zero, -torch.inf) for queries, keys in blocks]
-    return Blocks(torch.cat([keys for _, keys in blocks]), biases)
+    live, keys, biases = indices[:0], [], []
+    for queries in indices.split(BLOCK):
+        live = torch.cat([live[erased_at[live] > queries[0]], queries])
+        # The matrix library builds a kernel for each new shape, so shapes are rounded up.
+        padding = (0, -len(live) % KEY_MULTIPLE)
+        keys.append(pad(live, padding))
+        biases.append(pad(torch.where(sees(queries[:, None], live), zero, -torch.inf), padding, value=-torch.inf))
+    return Blocks(torch.cat(keys), biases)
 
 
 def _attend_in_blocks(

@@ -27,6 +27,7 @@ def small_gpt2(
         pad_token_id=tokenizer.pad_token_id,
     )
     model = GPT2LMHeadModel(config)
+    model.loss_type = "ForCausalLM"  # transformers cannot tell from this class's name, and warns
     _seed_positions(model)
     return model
 

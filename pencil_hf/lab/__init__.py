@@ -1,0 +1,1 @@
+"""Small models for the built-in tasks: recipes, fresh data, training."""

@@ -1,0 +1,79 @@
+"""Reads DIMACS and QDIMACS."""
+
+import re
+from functools import partial
+
+from .formula import EXISTS, FOR_ALL, Formula
+
+HEADER = re.compile(r"p\s+cnf\s+[0-9]{1,12}\s+([0-9]{1,12})")
+INTEGER = re.compile(r"[-+]?[0-9]{1,12}")
+COMMENT = re.compile(r"(?<![a-z])c.*")
+
+
+def _parse(text: str, *, quantified: bool) -> Formula:
+    promised: int | None = None
+    prefix: dict[int, str] = {}
+    clauses: list[list[int]] = []
+    clause: list[int] = []
+    last_line = 1
+    for number, raw in enumerate(re.split(r"\r\n?|\n", text.lower()), 1):
+        line = raw.strip()
+        if line.startswith("%"):  # SATLIB's files end with "%" and a stray 0
+            break
+        if promised is None and line.startswith("p") and (header := HEADER.match(line)):
+            promised, line = int(header[1]), line[header.end() :]
+        fields = COMMENT.sub("", line).split()
+        if not fields:
+            continue
+        last_line = number
+        try:
+            if promised is None:
+                raise ValueError(f"expected the header 'p cnf VARIABLES CLAUSES', not {line[:40]!r}")
+            if fields[0] in (FOR_ALL, EXISTS):
+                if not quantified:
+                    raise ValueError("a quantifier: this is QDIMACS, so name the file .qdimacs")
+                if clauses or clause:
+                    raise ValueError("a quantifier after the first clause")
+                _quantify(prefix, fields[0], _integers(fields[1:]))
+                continue
+            for literal in _integers(fields):
+                if literal:
+                    clause.append(literal)
+                else:
+                    clauses.append(clause)
+                    clause = []
+        except ValueError as error:
+            raise ValueError(f"line {number}: {error}") from None
+
+    if promised is None:
+        raise ValueError("line 1: no header 'p cnf VARIABLES CLAUSES'; the file is empty or cut short")
+    if clause:
+        raise ValueError(f"line {last_line}: the last clause lacks its 0; the file looks cut short")
+    if len(clauses) < promised:
+        raise ValueError(
+            f"line {last_line}: the header promises {promised} clauses but {len(clauses)} follow; "
+            "the file looks cut short"
+        )
+    if len(clauses) > promised and not clauses[-1]:
+        raise ValueError(f"line {last_line}: a 0 beyond the header's {promised} clauses: an empty clause or a stray?")
+    return Formula.of(clauses, ((kind, variable) for variable, kind in prefix.items()))
+
+
+def _integers(fields: list[str]) -> list[int]:
+    for field in fields:
+        if not INTEGER.fullmatch(field):
+            raise ValueError(f"expected an integer of at most 12 digits, not {field[:40]!r}")
+    return [int(field) for field in fields]
+
+
+def _quantify(prefix: dict[int, str], kind: str, numbers: list[int]) -> None:
+    if numbers[-1:] != [0] or any(variable <= 0 for variable in numbers[:-1]):
+        raise ValueError("a quantifier takes positive variables and ends with 0")
+    for variable in numbers[:-1]:
+        if variable in prefix:
+            raise ValueError(f"variable {variable} is quantified twice")
+        prefix[variable] = kind
+
+
+parse_dimacs = partial(_parse, quantified=False)
+parse_qdimacs = partial(_parse, quantified=True)

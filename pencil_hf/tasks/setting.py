@@ -1,0 +1,86 @@
+"""What one model is for: a task, a style of trace, a mode and a range of sizes."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any
+
+from ..generation.rule import Markers, replay
+from ..training.markers import CALL, RETURN, SEP
+from . import TASKS
+from .task import Style, Task
+from .vocabulary import END, END_OF_PROMPT, START, word_tokenizer
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+MODES = ("pencil", "cot", "answer")
+# Chain of thought writes this word in the place of [RETURN], so nothing is erased.
+PLAIN_RETURN = "return"
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Turns problems into a model's tokens, and its tokens into answers. Saved as `config.pencil_task`.
+
+    Attributes:
+        task: `"sat"`, `"qbf"` or `"puzzle"`.
+        style: `"stepwise"` or `"paper"`.
+        mode: `"pencil"`; `"cot"`, the same trace with nothing erased; or `"answer"`, only what survives.
+        max_size: The largest problems that the model is trained on.
+    """
+
+    task: str
+    style: str = "stepwise"
+    mode: str = "pencil"
+    max_size: int = 10
+
+    def __post_init__(self) -> None:
+        _choose("task", self.task, list(TASKS))
+        _choose("style", self.style, list(self.problems.styles))
+        _choose("mode", self.mode, MODES)
+
+    @classmethod
+    def from_config(cls, config: Any) -> "Setting":
+        if not getattr(config, "pencil_task", None):
+            raise ValueError("this model was not made by `pencil train`: its config names no task")
+        return cls(**config.pencil_task)
+
+    def to_config(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @property
+    def problems(self) -> Task:
+        return TASKS[self.task]
+
+    @property
+    def wording(self) -> Style:
+        return self.problems.styles[self.style]
+
+    def new_tokenizer(self) -> "PreTrainedTokenizerBase":
+        return word_tokenizer([PLAIN_RETURN, *self.wording.words])
+
+    def prompt(self, problem: Any) -> list[str]:
+        """The words of the prompt, from the start token to the end of the prompt."""
+        words = self.wording.prompt(problem)
+        if problem.size > self.max_size:
+            unit = self.problems.unit
+            raise ValueError(f"too large: {problem.size} {unit}; the model takes up to {self.max_size} {unit}")
+        return [START, *words, END_OF_PROMPT]
+
+    def completion(self, problem: Any) -> list[str]:
+        """The words that the solver writes after the prompt, the end token included."""
+        words = self.wording.trace(problem)
+        if self.mode == "cot":
+            words = [PLAIN_RETURN if word == RETURN else word for word in words]
+        if self.mode == "answer":
+            words = replay([], words, Markers(CALL, SEP, RETURN)).context  # type: ignore[arg-type, assignment]
+        return [*words, END]
+
+    def answer(self, problem: Any, words: Sequence[str]) -> Any:
+        """The answer in the words that survive a finished run."""
+        return self.wording.answer(problem, [word for word in words if word not in (END, PLAIN_RETURN)])
+
+
+def _choose(what: str, given: str, known: Sequence[str]) -> None:
+    if given not in known:
+        raise ValueError(f"unknown {what} {given!r}; choose from {', '.join(known)}")
