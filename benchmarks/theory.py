@@ -147,7 +147,7 @@ def plot(
     figure, panels = pyplot.subplots(1, 2, figsize=(9, 3.4), sharey=True, layout="constrained")
     for panel, (name, machine) in zip(panels, machines.items(), strict=True):
         made, contexts = zip(*context_by_step(machine, steps), strict=True)
-        panel.plot([1, steps], [2, steps + 1], color="#c2571a", label="Chain of thought: one token a step")
+        panel.plot(made, [1 + step for step in made], color="#c2571a", label="Chain of thought: one token a step")
         panel.plot(made, contexts, color="#1f66a8", linewidth=0.6, label="PENCIL")
         panel.set(title=name, xlabel="Steps", xscale="log", yscale="log")
     panels[0].set_ylabel("Context, in tokens")

@@ -101,3 +101,8 @@ def test_a_saved_model_runs_without_this_package(tmp_path):
     result = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert json.loads(result.stdout) == list(trace_tokens(MACHINE))
+
+
+def test_the_card_has_a_prompt_that_runs_the_machine(tmp_path):
+    TuringTransformer(parse_machine("1RZ---", tape="1")).model.save_pretrained(tmp_path)
+    assert "prompt = '[CALL] A,1,S'" in (tmp_path / "README.md").read_text()

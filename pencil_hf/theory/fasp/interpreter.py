@@ -32,7 +32,7 @@ def _apply(node: Node, inputs: list[list[Vector]], tokens: Sequence[str]) -> lis
         case Linear():
             return [_affine(node, [source[position] for source in inputs]) for position in positions]
         case Gate():
-            return [tuple(a * max(b, 0) for a, b in zip(*pair, strict=True)) for pair in zip(*inputs, strict=True)]
+            return [tuple(map(_gate, a, b)) for a, b in zip(*inputs, strict=True)]
         case Attention():
             queries, keys, values = inputs
             return [_attend(queries[position], keys[: position + 1], values) for position in positions]
@@ -52,6 +52,10 @@ def _affine(node: Linear, inputs: list[Vector]) -> Vector:
         _simplest(sum((term.weight * inputs[term.input][term.component] for term in row), offset))
         for row, offset in zip(node.rows, node.offsets, strict=True)
     )
+
+
+def _gate(a: Number, b: Number) -> Number:
+    return _simplest(a * max(b, 0))
 
 
 def _attend(query: Vector, keys: list[Vector], values: list[Vector]) -> Vector:

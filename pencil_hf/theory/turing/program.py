@@ -36,7 +36,7 @@ def turing_program(machine: Machine) -> Program:
     new_state, written = said[: len(states)], said[len(states) : -len(MOVES)]
     move = embed({token: s.move for token, s in steps.items()}).named("move")
 
-    # The configuration. From [SEP] on, it stays as the last step left it.
+    # The configuration. From [SEP] on, it stays as the last step left it. `live` counts the steps in context.
     simulating = (~seq_or(is_token(SEP))).named("simulating")
     state = latest(new_state, when=is_token(*steps)).named("state", states)
     travelled = seq_sum(move).named("travelled")
@@ -61,11 +61,11 @@ def turing_program(machine: Machine) -> Program:
     # A step token scores 3 if its state, symbol and move all agree. The other tokens outbid it when they are due.
     return Program(
         {
-            END: 5 * lookup([machine.halts_in(q) for q in states], state),
             CALL: 4 * is_token(SEP),
             SEP: 4 * (simulating & (live >= 2 * summary_length)),
             RETURN: 4 * (copied == summary_length),
             **{token: step @ _code(s, machine) for token, s in steps.items()},
+            END: 5 * lookup([machine.halts_in(q) for q in states], state),
         }
     )
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from ...generation.rule import Markers, replay
+from ...hub import describe_model
 from ...training.markers import RETURN, SEP
 from ..fasp import END, compile_program
 from .machine import Machine
@@ -16,6 +17,10 @@ from .trace import prompt_tokens, step_tokens
 DEFAULT_STEPS = 100_000
 # Steps are counted from the trace. Taking it in stretches keeps memory flat.
 TOKENS_AT_A_TIME = 32_768
+CARD_SUMMARY = (
+    "A Turing machine, compiled to weights without training. A token is one step: `state,symbol written,move`. "
+    "The prompt is `[CALL]` and the steps that write the input. When the machine halts, the context spells its tape."
+)
 
 
 class Run(NamedTuple):
@@ -42,6 +47,7 @@ class TuringTransformer:
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
         self.model, self.tokenizer = compile_program(turing_program(machine))
+        describe_model(self.model, prompt=" ".join(prompt_tokens(machine)), summary=CARD_SUMMARY)
 
     def run(self, tape: str | None = None, *, max_steps: int = DEFAULT_STEPS) -> Run:
         """Generates until the machine halts, has made `max_steps` steps, or outgrows the model's exact context."""
@@ -58,14 +64,7 @@ class TuringTransformer:
         steps = generated = peak = reductions = 0
         summarising, stop_reason, started = False, None, time.perf_counter()
         while stop_reason is None:
-            output = self.model.generate(
-                torch.tensor([context], device=self.model.device),
-                pencil=True,
-                max_new_tokens=min(len(context) + 2 * (max_steps - steps), TOKENS_AT_A_TIME),
-                return_dict_in_generate=True,
-                output_trace=True,
-            )
-            trace, reason = output.traces[0], output.stop_reasons[0]
+            trace, reason = self._generate(context, min(len(context) + 2 * (max_steps - steps), TOKENS_AT_A_TIME))
             stop_reason = {"end": "halt", "budget": None}.get(reason, reason)
             for index, word in enumerate(map(words.__getitem__, trace)):
                 if steps == max_steps and word != END:
@@ -80,6 +79,14 @@ class TuringTransformer:
             now = machine.after(spelled[words[token]] for token in simulated if words[token] in spelled)
             seconds = time.perf_counter() - started
             yield Run(stop_reason, now.state, now.tape, now.nonblank, steps, generated, peak, reductions, seconds)
+
+    @torch.inference_mode()
+    def _generate(self, context: list[int], budget: int) -> tuple[list[int], str]:
+        input_ids = torch.tensor([context], device=self.model.device)
+        output = self.model.generate(
+            input_ids, pencil=True, max_new_tokens=budget, return_dict_in_generate=True, output_trace=True
+        )
+        return output.traces[0], output.stop_reasons[0]
 
     def _prompt(self, tape: str | None) -> list[int]:
         prompt, limit = prompt_tokens(self.machine, tape), self.model.config.max_position_embeddings
