@@ -38,4 +38,5 @@ class Recipe:
 
 RECIPES = {
     "sat": Recipe("sat", steps=10_000, min_size=1, max_size=20, ramp=0.25),
+    "puzzle": Recipe("puzzle", steps=10_000, min_size=1, max_size=5, ramp=0.15, varied=0.6),
 }

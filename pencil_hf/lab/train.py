@@ -19,9 +19,8 @@ from transformers import (
     set_seed,
 )
 
-from ..bundled import bundled_model
+from ..bundled import load_model
 from ..enable import enable_pencil
-from ..tasks import TASKS
 from ..tasks.setting import Setting
 from ..training.collator import PencilCollator
 from ..training.packing import UNSUPERVISED
@@ -123,7 +122,7 @@ def _new_model(recipe: Recipe, tokenizer: PreTrainedTokenizerBase) -> PreTrained
         )
         model = AutoModelForCausalLM.from_config(config)
     if source := recipe.start_from:
-        earlier = AutoModelForCausalLM.from_pretrained(bundled_model(source) if source in TASKS else source)
+        earlier = load_model(source)
         shapes, wanted = ({name: weight.shape for name, weight in m.state_dict().items()} for m in (earlier, model))
         if shapes != wanted:
             raise ValueError(f"cannot start from {source}: its size or vocabulary differs from the recipe's")

@@ -1,0 +1,147 @@
+"""The paper's algorithm for the puzzle, in this package's words.
+
+Each cell of the table holds its remaining candidates. A call states the table and the open clues, applies each clue
+in a call of its own that returns only the changes, tail-calls with the new table, and branches on the smallest cell.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ...training.markers import CALL, RETURN, SEP
+from ..task import Style
+from . import english
+from .english import DIGITS, ITEMS, NUMBERS, PHRASES
+from .puzzle import FIRST_GIVEN_SECOND, FIRST_HOUSE, SECOND_GIVEN_FIRST, Clue, Puzzle, houses_in, is_settled
+
+OWN_WORDS = """Table House may be nothing Open clues Apply Clue says Remove from since it settled elsewhere cannot
+    stay there Put only fits here was now No change holds Contradiction Branch on Try Solution Fail"""
+
+Cell = tuple[int, str]
+
+
+class _Solver:
+    def __init__(self, puzzle: Puzzle) -> None:
+        self.puzzle = puzzle
+        self.groups = dict(zip(english.CATEGORIES, puzzle.groups, strict=False))
+        self.cells = [(house, name) for house in range(puzzle.houses) for name in self.groups]
+        self.lines: list[str] = []
+
+    def trace(self) -> list[str]:
+        self._call(self.puzzle.open_domains(), list(range(len(self.puzzle.clues))))
+        return [word for line in self.lines for word in (*line.split(), "\n")][:-1]
+
+    def _call(self, domains: list[int], clues: list[int]) -> list[int] | None:
+        self._state(CALL, domains, clues)
+        clues = [index for index in clues if not self._apply(domains, index)]
+        self._state(f"{SEP} {CALL}", domains, clues)
+        self.lines.append(RETURN)
+        solution = self._branch(domains, clues)
+        self.lines += [f"{SEP} Solution", *self._table(solution)] if solution else [f"{SEP} Fail"]
+        self.lines[-1] += f" {RETURN}"
+        return solution
+
+    def _branch(self, domains: list[int], clues: list[int]) -> list[int] | None:
+        cells = {cell: self._candidates(domains, cell) for cell in self.cells}
+        if not all(cells.values()) or not all(domains):
+            self.lines.append("Contradiction")
+            return None
+        undecided = [cell for cell in self.cells if len(cells[cell]) > 1]
+        if not undecided:
+            places = [domain.bit_length() - 1 for domain in domains]
+            solved = all(is_settled(domains[item]) for item in self.puzzle.items)
+            if solved and all(self.puzzle.clues[index].holds(places) for index in clues):
+                return domains
+            self.lines.append("Contradiction")
+            return None
+        house, name = cell = min(undecided, key=lambda cell: len(cells[cell]))
+        self.lines.append(f"Branch on house {DIGITS[house]} {name} : {self._names(cells[cell])}")
+        for item in cells[cell]:
+            self.lines.append(f"Try {ITEMS[item]} in house {DIGITS[house]}")
+            guess = [d & ~(1 << house) if other in self.groups[name] else d for other, d in enumerate(domains)]
+            guess[item] = 1 << house
+            if solution := self._call(guess, clues):
+                return solution
+        return None
+
+    def _apply(self, domains: list[int], index: int) -> bool:
+        """Narrows `domains` by one clue. True if the clue now holds for good."""
+        kind, first, second = clue = self.puzzle.clues[index]
+        before = domains[:]
+        self.lines.append(f"Apply {NUMBERS[index]} {CALL}")
+        for group in self.groups.values():
+            if first in group or second in group:
+                self._use_singles(domains, group)
+        self.lines.append(f"Clue says {ITEMS[first]} is {PHRASES[kind]} {ITEMS[second]}")
+        if second < FIRST_HOUSE:
+            self._remove(domains, second, ~SECOND_GIVEN_FIRST[kind][domains[first]], "it cannot stay there")
+        self._remove(domains, first, ~FIRST_GIVEN_SECOND[kind][domains[second]], "it cannot stay there")
+        changes = [
+            f"House {DIGITS[cell[0]]} {cell[1]} was {self._names(old)} , now {self._names(new)}"
+            for cell in self.cells
+            if (old := self._candidates(before, cell)) != (new := self._candidates(domains, cell))
+        ]
+        self.lines += [SEP, *(changes or ["No change"]), RETURN]
+        if done := _is_met(clue, domains):
+            self.lines.append(f"Clue {NUMBERS[index]} holds")
+        return done
+
+    def _use_singles(self, domains: list[int], group: range) -> None:
+        for house in range(self.puzzle.houses):
+            candidates = [item for item in group if domains[item] >> house & 1]
+            if len(candidates) == 1:
+                self._remove(domains, candidates[0], ~(1 << house), "it is settled elsewhere")
+        for item in group:
+            rivals = [other for other in group if other != item and domains[other] & domains[item]]
+            if is_settled(domains[item]) and rivals:
+                house = DIGITS[houses_in(domains[item])[0]]
+                self.lines.append(f"Put {ITEMS[item]} in house {house} since it only fits here")
+                for other in rivals:
+                    domains[other] &= ~domains[item]
+
+    def _remove(self, domains: list[int], item: int, houses: int, reason: str) -> None:
+        for house in houses_in(domains[item] & houses):
+            self.lines.append(f"Remove {ITEMS[item]} from house {DIGITS[house]} since {reason}")
+        domains[item] &= ~houses
+
+    def _state(self, opening: str, domains: list[int], clues: list[int]) -> None:
+        open_clues = " ".join(NUMBERS[index] for index in clues)
+        self.lines += [f"{opening} Table", *self._table(domains), f"Open clues : {open_clues}"]
+
+    def _table(self, domains: list[int]) -> list[str]:
+        lines = []
+        for house in range(self.puzzle.houses):
+            lines.append(f"House {DIGITS[house]}")
+            for name in self.groups:
+                candidates = self._candidates(domains, (house, name))
+                lines.append(f"{name} {'is' if len(candidates) == 1 else 'may be'} {self._names(candidates)}")
+        return lines
+
+    def _candidates(self, domains: list[int], cell: Cell) -> list[int]:
+        return [item for item in self.groups[cell[1]] if domains[item] >> cell[0] & 1]
+
+    @staticmethod
+    def _names(items: list[int]) -> str:
+        return " ".join(ITEMS[item] for item in items) or "nothing"
+
+
+def _is_met(clue: Clue, domains: list[int]) -> bool:
+    first, second = domains[clue.first], domains[clue.second]
+    return is_settled(first) and is_settled(second) and bool(SECOND_GIVEN_FIRST[clue.kind][first] & second)
+
+
+def _answer(puzzle: Puzzle, words: Sequence[str]) -> Any:
+    if list(words[-1:]) == ["Fail"]:
+        return False
+    if "Solution" not in words:
+        return None
+    named = [word for word in words[len(words) - words[::-1].index("Solution") :] if word in ITEMS[:FIRST_HOUSE]]
+    places = {ITEMS.index(word): index // len(puzzle.categories) for index, word in enumerate(named)}
+    return puzzle.grid(places) if sorted(places) == puzzle.items and len(named) == len(places) else None
+
+
+PAPER = Style(
+    words=[*english.WORDS, "\n", *OWN_WORDS.split()],
+    prompt=english.state,
+    trace=lambda puzzle: _Solver(puzzle).trace(),
+    answer=_answer,
+)
