@@ -2,7 +2,7 @@
 
 Log in first with `hf auth login`. A new repository is private. After own_task.py, try:
 
-    python share.py trainer_output/checkpoint-1000 me/walk "c a j b d i f e h g 5 a"
+    python share.py trainer_output/checkpoint-1000 me/walk "c a j b d i f e h g c 5 a"
 """
 
 import sys

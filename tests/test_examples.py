@@ -17,7 +17,7 @@ def test_own_task_then_share(tmp_path):
     assert re.search(r"\d+ of 200 unseen problems right", printed)
 
     with serving() as hub:
-        arguments = "trainer_output/checkpoint-3", "me/walk", "c a j b d i f e h g 5 a"
+        arguments = "trainer_output/checkpoint-3", "me/walk", "c a j b d i f e h g c 5 a"
         printed = run(EXAMPLES / "share.py", *arguments, folder=tmp_path, hub=hub)
     here, there = (line.split(":", 1)[1] for line in printed.splitlines())
     assert here == there

@@ -19,9 +19,11 @@ def launch(folder, *scenarios):
     # --multi_gpu is how accelerate starts several processes without MPI; the worker keeps them on the CPU.
     options = f"--multi_gpu --num_processes 2 --main_process_ip 127.0.0.1 --main_process_port {port}".split()
     paths = filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[1])])
+    # Left to itself accelerate names the device "cpu:0", to which transformers 5.17 cannot load a checkpoint.
+    settings = {"PYTHONPATH": os.pathsep.join(paths), "OMP_NUM_THREADS": "1", "ACCELERATE_TORCH_DEVICE": "cpu"}
     return subprocess.run(
         [sys.executable, "-m", "accelerate.commands.launch", *options, worker.__file__, folder, *scenarios],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(paths), "OMP_NUM_THREADS": "1"},
+        env=os.environ | settings,
         capture_output=True,
         text=True,
         timeout=900,
@@ -35,7 +37,7 @@ def weights(folder):
 @pytest.fixture(scope="module")
 def two(tmp_path_factory):
     folder = tmp_path_factory.mktemp("two")
-    first = launch(folder, "ddp", "streaming", "unbroken", "killed")
+    first = launch(folder, "ddp", "streaming", "uneven_stream", "unbroken", "killed")
     assert "SIGKILL" in first.stderr, first.stderr[-4000:]
     assert [path.name for path in (folder / "killed").iterdir()] == ["checkpoint-3"]
     second = launch(folder, "resumed", "fsdp")
@@ -59,6 +61,11 @@ def test_two_processes_give_the_gradient_of_one(one, two, scenario, tmp_path):
     assert all(gradient.abs().max() > 1e-3 for gradient in expected.values())
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-6)
     assert (two / scenario / "custom_generate/generate.py").exists()
+
+
+def test_processes_stay_in_step_on_uneven_shards(two):
+    first, second = (torch.load(two / f"uneven_stream/process-{index}.pt") for index in range(2))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
 def test_two_processes_evaluate(one, two):

@@ -46,9 +46,9 @@ def streaming(folder):
 
 
 def uneven_stream(folder):
-    """The shards give different numbers of windows, and training runs past their ends."""
+    """The shards give different numbers of windows, and repeat for ever."""
     settings = {"max_steps": 12, "gradient_accumulation_steps": 2, "accelerator_config": {"dispatch_batches": False}}
-    trainer = trainer_for(folder, ROWS.to_iterable_dataset(num_shards=4), window=64, **settings)
+    trainer = trainer_for(folder, ROWS.to_iterable_dataset(num_shards=4).repeat(None), window=64, **settings)
     trainer.train()
     torch.save(trainer.model.state_dict(), folder / f"process-{trainer.args.process_index}.pt")
 
