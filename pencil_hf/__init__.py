@@ -19,9 +19,11 @@ if TYPE_CHECKING:
     from .training.small_model import muon, small_gpt2
     from .training.tokenizing import tokenize_traces
     from .training.trace import Trace
+    from .viewer.live import LiveView
 
 # Names load on first use, so that `pencil --help` does not wait for torch.
 _MODULES = {
+    "LiveView": ".viewer.live",
     "PencilCache": ".generation.cache",
     "PencilCollator": ".training.collator",
     "PencilGenerationMixin": ".generation.mixin",
@@ -43,6 +45,7 @@ _MODULES = {
 }
 
 __all__ = [
+    "LiveView",
     "PencilCache",
     "PencilCollator",
     "PencilGenerationMixin",

@@ -1,0 +1,1 @@
+"""Watching a run: live in a terminal, or afterwards on a page."""
