@@ -23,11 +23,13 @@ suffixes = itemgetter(*(slice(-order, None) for order in (*OWN_ORDERS, SHARED_OR
 
 
 class Costs(NamedTuple):
-    """What a pass and each row in it cost, in tokens. Tokens are paid for a `block` at a time."""
+    """What a forward pass costs, measured in what one more token costs."""
 
     of_pass: float
     of_row: float
-    block: int = 1
+    block: int = 1  # Tokens are paid for this many at a time.
+    first_chance: float = 0  # A draft must start this well, where one token a row has a quicker route than two.
+    is_padded: bool = False  # Every row pays for the longest draft.
 
 
 class Record:
@@ -65,9 +67,8 @@ class History:
 class Drafter:
     """Proposes for each row as many tokens as are likely to repay their place in the pass."""
 
-    def __init__(self, stops: frozenset[int], costs: Costs) -> None:
+    def __init__(self, stops: frozenset[int]) -> None:
         self.stops: frozenset[int | None] = stops | {None}
-        self.costs = costs
         self.histories: dict[int, History] = {}
         self.shared: dict[str, int] = {}
         self.priors: dict[tuple[int, ...], Record] = {}
@@ -82,16 +83,20 @@ class Drafter:
             table.update({text[end - order : end]: prompt[end] for end in range(order, len(prompt))})
         history.tail = text[-TAIL:]
 
-    def propose(self, rows: list[Row]) -> list[list[int]]:
+    def propose(self, rows: list[Row], costs: Costs) -> list[list[int]]:
         # A token is worth drafting if its chance, times what a token now costs to generate, exceeds its own cost.
-        cost_of_token = (self.costs.of_pass / len(rows) + self.costs.of_row + self.drafted) / self.taken
-        return [self._draft(row, 1 / cost_of_token) for row in rows]
+        cost_of_token = (costs.of_pass / len(rows) + costs.of_row + self.drafted) / self.taken
+        drafts = [self._draft(row, 1 / cost_of_token, costs) for row in rows]
+        if costs.is_padded:
+            longest = sorted(map(len, drafts))[len(drafts) * 3 // 4]
+            return [draft[:longest] for draft in drafts]
+        return drafts
 
-    def _draft(self, row: Row, least_chance: float) -> list[int]:
-        history, records, block = self.histories[row.index], self.records, self.costs.block
+    def _draft(self, row: Row, least_chance: float, costs: Costs) -> list[int]:
+        history, records, block = self.histories[row.index], self.records, costs.block
         tail, tables, lookups = history.tail, history.tables, history.lookups
         room, unread = min(row.room, LONGEST_DRAFT), len(row.context) - row.cached
-        draft: list[Any] = []
+        draft: list[int] = []
         chance = 1.0
         while True:
             keys = suffixes(tail)
@@ -99,11 +104,11 @@ class Drafter:
             situation = tail[-1], tuple(map(guesses.index, guesses))  # the last token, and which guesses agree
             record = records.get(situation) or self._new_record(situation)
             lookups.append((keys, guesses, record))
-            token = guesses[record.best]
+            token: Any = guesses[record.best]  # None, for no guess, is one of the stops
             chance *= record.hits[record.best] / record.total
             # The rest of a block that has been begun comes nearly free.
             bar = least_chance / 3 if (unread + len(draft)) % block else least_chance
-            if chance < bar or token in self.stops or len(draft) >= room:
+            if chance < (bar if draft else max(bar, costs.first_chance)) or token in self.stops or len(draft) >= room:
                 return draft
             draft.append(token)
             tail = tail[-TAIL:] + chr(token & CHARACTERS)

@@ -30,6 +30,7 @@ SEGMENT_TOKENS = 64  # Long reads are cut up so that threads share them and mask
 PASS_TOKENS = 1024  # Bounds the activations of long prompts.
 PACKED_BYTES = 1 << 31  # Packing copies the weights, so a larger model goes without.
 TAPED_STATES = 1 << 17  # Tokens x width x layers. A tape keeps all activations, and a larger pass gains little by it.
+REPAID_AFTER = 32  # Nothing is packed or recorded unless the budget leaves this many tokens to repay it.
 TAPED_AFTER = 4  # Recording costs several passes, so it waits until a size has come up this often.
 
 
@@ -62,22 +63,23 @@ class FlatPasses:
         self.attention = FlatAttention(cache, [windows[kind] for kind in kinds], self.kernels, (model.dtype, head_size))
         self.twin = make_twin(model, ATTENTION, kernels=None)
 
-        # Packing is done once the run has cost a few times as much as packing will, in tokens' worth of work.
         weight_bytes = sum(weight.nbytes for weight in model.parameters())
-        self.work_until_packing = 64 + (weight_bytes >> 19) if self.kernels and weight_bytes <= PACKED_BYTES else inf
+        # Packing waits until the run has cost a few times what packing will, counted in tokens.
+        self.work_until_packing = 64 + (weight_bytes >> 20) if self.kernels and weight_bytes <= PACKED_BYTES else inf
         is_watched = any(map(has_hooks, model.modules()))
         self.longest_tape = 0 if is_watched else TAPED_STATES // (config.hidden_size * config.num_hidden_layers)
         self.tapes: dict[int, tuple[Tape, np.ndarray, torch.Tensor]] = {}
         self.sizes_seen: Counter[int] = Counter()
-        # Taped passes are cheap, and a few rows at a time keep their keys and values in the processor's cache.
-        self.max_rows, pass_cost = (8, 6) if self.longest_tape >= 16 else (32, 24)
-        self.costs = Costs(of_pass=pass_cost, of_row=2, block=4 if self.kernels else 1)
+        # A small model's passes are cheap, and a few rows at a time keep their keys in the processor's cache.
+        self.max_rows, pass_cost = (8, 6) if self.longest_tape >= 16 and self.kernels else (64, 24)
+        self.costs = Costs(of_pass=pass_cost, of_row=2, first_chance=0.35)
 
     def running(self) -> AbstractContextManager[Any]:
         return torch.inference_mode()
 
     def __call__(self, rows: list[Row], drafts: list[list[int]]) -> torch.Tensor:
         """Logits after each context and each token of its draft: `[sum(1 + len(draft)), vocabulary]`."""
+        self.can_prepare = sum([row.limits.budget - row.generated for row in rows]) >= REPAID_AFTER
         tokens: list[int] = []
         positions: list[int] = []
         wanted: list[int] = []
@@ -100,15 +102,16 @@ class FlatPasses:
     def _run(self, tokens: list[int], positions: list[int], wanted: list[int], segments: list[Segment]) -> torch.Tensor:
         self.attention.plan(segments)
         self.work_until_packing -= 16 + len(tokens)
-        if self.work_until_packing <= 0:
+        if self.work_until_packing <= 0 and self.can_prepare:
             self.twin, self.work_until_packing = make_twin(self.model, ATTENTION, self.kernels), inf
+            self.costs = self.costs._replace(block=4, first_chance=0)
             self.tapes.clear()
 
         keep = torch.from_numpy(np.array(wanted, dtype=np.int64))
         size = _round_up(len(tokens), self.costs.block)
         if size <= self.longest_tape:
             self.sizes_seen[size] += 1
-            if self.sizes_seen[size] >= TAPED_AFTER:
+            if size in self.tapes or (self.sizes_seen[size] >= TAPED_AFTER and self.can_prepare):
                 return self._play(size, tokens, positions).index_select(0, keep)
         return self._forward(np.array([[tokens], [positions]], dtype=np.int64), keep)
 

@@ -51,7 +51,7 @@ def generate(*args: Any, model: Any = None, pencil: bool = False, **kwargs: Any)
 
 def _stock_generate(model: Any) -> Any:
     # By name, because a model from the Hub runs its own copy of this module.
-    mixins = [cls for cls in type(model).__mro__ if cls.__name__ == "PencilGenerationMixin"]
+    mixins: list[Any] = [cls for cls in type(model).__mro__ if cls.__name__ == "PencilGenerationMixin"]
     return super(mixins[-1], model).generate if mixins else partial(type(model).generate, model)
 
 
@@ -73,7 +73,7 @@ def _generate_with_rule(model: Any, arguments: dict[str, Any]) -> torch.Tensor |
     else:
         passes = PaddedPasses(model, PencilCache() if request.cache is None else request.cache)
     chooser = StepwiseChooser(policy) if policy.is_stepwise else BulkChooser(policy)
-    drafter = Drafter(limits.ends | {markers.ret}, passes.costs) if use_drafts else None
+    drafter = Drafter(limits.ends | {markers.ret}) if use_drafts else None
     if policy.streamer is not None:
         policy.streamer.put(torch.tensor(prompts))
     with passes.running():

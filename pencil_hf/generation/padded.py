@@ -16,7 +16,9 @@ from .support import attention_windows
 LONGEST_SHARED_READ = 32
 # Masks grow with the square of a read, so long prompts are read in pieces.
 LONGEST_READ = 1024
-MASK_READERS = ("eager", "sdpa", "pencil_over_eager", "pencil_over_sdpa")
+CPU_COSTS = Costs(of_pass=24, of_row=2, first_chance=0.35, is_padded=True)
+GPU_COSTS = Costs(of_pass=1024, of_row=4, is_padded=True)
+MISREAD_MASKS = ("flash", "flex", "paged")
 
 
 class PaddedPasses:
@@ -32,15 +34,15 @@ class PaddedPasses:
         self.cache_name = "cache" if "cache" in parameters else "past_key_values"
         self.trims_logits = "logits_to_keep" in parameters
         on_cpu = self.device.type == "cpu"
-        self.max_rows = 32 if on_cpu else 256
-        self.costs = Costs(of_pass=24, of_row=2) if on_cpu else Costs(of_pass=1024, of_row=4)
+        self.max_rows = 64 if on_cpu else 256
+        self.costs = CPU_COSTS if on_cpu else GPU_COSTS
 
     @contextmanager
     def running(self) -> Iterator[None]:
         """Turns off dropout, gradient checkpointing and attention that misreads masks, and puts them back."""
         config, training = self.model.config, [module for module in self.model.modules() if module.training]
         attention = config._attn_implementation
-        swap = attention not in MASK_READERS and any(kind in (attention or "") for kind in ("flash", "flex", "paged"))
+        swap = any(kind in (attention or "") for kind in MISREAD_MASKS)
         try:
             for module in training:
                 module.training = False

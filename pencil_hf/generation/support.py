@@ -10,6 +10,12 @@ from transformers.integrations.fsdp import is_fsdp_managed_module
 ERASABLE_LAYERS = {"full_attention", "sliding_attention", "attention", "global", "local", "moe", "mlp"}
 LAYER_LISTS = ("layer_types", "layers_block_type", "block_types", "attention_layers")
 STATEFUL_FIELDS = ("state_size", "conv_kernel", "mamba_d_state", "rescale_every", "mem_len", "chunk_size", "lru_width")
+# Their forward passes accept position_ids, a mask and a cache, but do not then equal a plain pass.
+OWN_CONVENTIONS = (
+    *("camembert", "data2vec-text", "roberta", "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl", "xmod"),
+    *("dory", "moshi", "openai-gpt", "xlm"),
+)
+STOCK = "transformers.models."
 CONTEXT_FIELDS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
 
 
@@ -36,6 +42,8 @@ def _obstacle(config: Any) -> str | None:
         return "its attention is bidirectional"
     if _uses_alibi(config):
         return "its ALiBi bias comes from a token's place in the cache, not from position_ids"
+    if config.model_type in OWN_CONVENTIONS:
+        return "it has its own convention for positions, masks or the cache"
     for rope in _rope_types(config):
         if "dynamic" in rope or rope == "longrope":
             return f"its {rope} RoPE scaling changes with the length, so the kept keys would go stale"
@@ -63,7 +71,9 @@ def attention_windows(config: Any) -> dict[str, int | None]:
     """How many positions back each kind of layer in the model sees, itself included; `None` for all of them."""
     config = config.get_text_config(decoder=True)
     window = getattr(config, "sliding_window", None) or None
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention" if window else "full_attention"]
+    # A converted checkpoint may carry a sliding_window that its stock architecture never reads.
+    slides = window and (hasattr(type(config), "sliding_window") or not type(config).__module__.startswith(STOCK))
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention" if slides else "full_attention"]
     return {kind: window if kind == "sliding_attention" else None for kind in kinds}
 
 

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode, wrap_torch_function
 Step = Callable[[], Any]
 
 READS_VALUES = {"item", "tolist", "numpy", "nonzero", "__bool__", "__int__", "__float__", "__index__"}
+TAKES_OUT = {"add", "mul", "neg", "cat", "rsqrt"}
 WRITES_IN_PLACE = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
 
 
@@ -49,7 +50,7 @@ class Tape(TorchFunctionMode):
             self.steps.append(partial(func, *args, **kwargs))
         elif name != "new_empty" and _is_new(result, [*args, *kwargs.values()]):
             self.is_playable &= isinstance(result, torch.Tensor)
-            self.steps.append(_again(partial(func, *args, **kwargs), result))
+            self.steps.append(_into(result, func, args, kwargs))
         return result
 
 
@@ -62,5 +63,8 @@ def _is_new(result: Any, arguments: list[Any]) -> bool:
     return not any(isinstance(each, torch.Tensor) and each.untyped_storage().data_ptr() == memory for each in arguments)
 
 
-def _again(operation: Step, result: torch.Tensor) -> Step:
-    return lambda: result.copy_(operation())
+def _into(result: torch.Tensor, func: Any, args: Any, kwargs: dict[str, Any]) -> Step:
+    """The step that computes `result` again in its own memory."""
+    if func.__name__ in TAKES_OUT:
+        return partial(getattr(torch, func.__name__), *args, **kwargs, out=result)
+    return lambda: result.copy_(func(*args, **kwargs))

@@ -89,6 +89,10 @@ def test_only_the_answer_is_read_again_and_finished_rows_cost_nothing(layout, pa
     assert [unread for _, unread, _ in passes] == [[2, 1], *[[1]] * 6, [2], [1]]
 
 
+def test_a_window_that_the_architecture_ignores_is_ignored(layout):
+    assert_logits_are_fresh(pencil_model("llama", sliding_window=2), CASES, 1e-9)
+
+
 def stock_model(model_type, dtype, **settings):
     sizes = {"hidden_size": 64, "intermediate_size": 72, "num_hidden_layers": 2, "num_attention_heads": 4}
     tokens = {"vocab_size": 16, "bos_token_id": END, "eos_token_id": END, "pad_token_id": None}

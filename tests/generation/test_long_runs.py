@@ -27,10 +27,10 @@ def test_a_million_tokens_run_in_flat_memory(monkeypatch):
     # The answer is empty, so the model reads the prompt's [RETURN] again and starts over.
     model, resident = cycling_model([CALL, *range(4, 32), SEP, RETURN]), []
 
-    def measured(self, rows, propose=drafts.Drafter.propose):
+    def measured(self, rows, costs, propose=drafts.Drafter.propose):
         if rows[0].generated >= 100_000 * (len(resident) + 1):
             resident.append(psutil.Process().memory_info().rss)
-        return propose(self, rows)
+        return propose(self, rows, costs)
 
     monkeypatch.setattr(drafts.Drafter, "propose", measured)
     output = model.generate(torch.tensor([[RETURN]]), pencil=True, return_dict_in_generate=True)
@@ -43,9 +43,9 @@ def test_the_history_is_bounded(monkeypatch):
     monkeypatch.setattr(drafts, "HISTORY", 64)
     sizes = []
 
-    def measured(self, rows, propose=drafts.Drafter.propose):
+    def measured(self, rows, costs, propose=drafts.Drafter.propose):
         sizes.extend(map(len, [self.records, *self.histories[0].tables]))
-        return propose(self, rows)
+        return propose(self, rows, costs)
 
     monkeypatch.setattr(drafts.Drafter, "propose", measured)
     rng = Random(0)
