@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from .training.tokenizing import tokenize_traces
     from .training.trace import Trace
     from .viewer.live import LiveView
+    from .viewer.page import view
 
 # Names load on first use, so that `pencil --help` does not wait for torch.
 _MODULES = {
@@ -41,6 +42,7 @@ _MODULES = {
     "think": ".training.recursion",
     "tokenize_traces": ".training.tokenizing",
     "traced": ".training.recursion",
+    "view": ".viewer.page",
     "word_tokenizer": ".tasks.vocabulary",
 }
 
@@ -63,6 +65,7 @@ __all__ = [
     "think",
     "tokenize_traces",
     "traced",
+    "view",
     "word_tokenizer",
 ]
 

@@ -1,0 +1,131 @@
+"""`pencil view`: writes a page that plays a run."""
+
+import json
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from .options import AsJson, Budget, hide_loading_bars
+
+if TYPE_CHECKING:
+    from ..viewer import Page
+
+
+def view(
+    file: Annotated[Path, typer.Argument(help="A problem (.cnf, .qdimacs, .json), or traces (.jsonl or a folder).")],
+    model: Annotated[
+        str | None, typer.Option(help="The model to run. By default a bundled one; traces then play as written.")
+    ] = None,
+    row: Annotated[int | None, typer.Option(min=0, help="Which of the traces, counting from 0.")] = None,
+    output: Annotated[Path | None, typer.Option(help="The page. By default the file's name with .html, here.")] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the page if it exists.")] = False,
+    budget: Budget = 2_000_000,
+    as_json: AsJson = False,
+) -> None:
+    """Write one HTML page that plays a run, and shows where the model first departs from the solver."""
+    file.stat()  # a missing file is reported before anything loads
+    holds_traces = file.is_dir() or file.suffix.lower() == ".jsonl"
+    if row is not None and not holds_traces:
+        raise ValueError(f"--row chooses among the traces of a .jsonl file, but {file} is one problem")
+    output = output or Path(f"{file.resolve().stem}{'' if row is None else f'-{row}'}.html")
+    if output.is_dir() or not output.parent.is_dir() or output.resolve() == file.resolve():
+        raise ValueError(f"cannot write a page to {output}: give --output a new file in a folder that exists")
+    if output.exists() and not overwrite:
+        raise ValueError(f"{output} already exists; choose another --output, or give --overwrite")
+
+    hide_loading_bars()
+    if not holds_traces:
+        page = _solve(file, model, budget)
+    elif model:
+        page = _continue_record(_record(file, row or 0), model, budget, f"{file.name}, row {row or 0}")
+    else:
+        page = _play_record(_record(file, row or 0), f"{file.name}, row {row or 0}")
+    page.save(output, overwrite=overwrite)
+    print(json.dumps({"file": str(file), "output": str(output)}) if as_json else f"Wrote {output}")
+
+
+def _solve(file: Path, model: str | None, budget: int) -> "Page":
+    from .. import viewer
+    from ..generation.output import UNFINISHED
+    from ..solving import Solver
+    from ..tasks import task_of_file
+
+    try:
+        task = task_of_file(file)
+        problem = task.read(file)
+    except ValueError as error:
+        raise ValueError(f"{file}: {error}") from None
+    solver = Solver.for_file(file, model)
+    if solver.setting.task != task.name:
+        raise ValueError(f"{file} is a {task.name} problem, but the model is for {solver.setting.task}")
+    streamer = viewer.LiveView(solver.tokenizer, transient=True) if sys.stderr.isatty() else None
+    (run,) = solver.run([problem], budget=budget, streamer=streamer, trace=True)
+
+    if run.answer is None:
+        note = f"No answer: the model {UNFINISHED.get(run.stop_reason, 'stopped without giving one')}."
+    elif not task.is_right(problem, run.answer):
+        note = "The exact check shows that the model's answer is wrong."
+    elif "\n" in task.describe(run.answer):
+        note = "The exact check agrees with the model's answer."
+    else:
+        note = f"The model answers {task.describe(run.answer)}, and the exact check agrees."
+    reference = solver.tokenizer.convert_tokens_to_ids(solver.setting.completion(problem))
+    return viewer.view(solver.tokenizer, run.prompt_ids, run.trace or [], reference, title=file.name, note=note)
+
+
+def _record(file: Path, row: int) -> dict[str, str]:
+    from ..lab.records import read_traces
+
+    count = 0
+    for count, record in enumerate(read_traces(file), 1):
+        if count > row:
+            return record
+    raise ValueError(f"{file} has no row {row}: it holds {count:,} trace(s), and rows count from 0")
+
+
+def _play_record(record: dict[str, str], title: str) -> "Page":
+    from .. import viewer
+    from ..tasks.vocabulary import word_tokenizer
+
+    splitter = word_tokenizer([])
+    text = f"{record['prompt']} {record['completion']}"
+    for special in splitter.get_vocab():
+        text = text.replace(special, " ")
+    words = [word for word, _ in splitter.backend_tokenizer.pre_tokenizer.pre_tokenize_str(text)]
+    note = "The trace as written in the file, one token a word. No model was run."
+    return viewer.view(word_tokenizer(words), record["prompt"], record["completion"], title=title, note=note)
+
+
+def _continue_record(record: dict[str, str], source: str, budget: int, title: str) -> "Page":
+    import torch
+    from transformers import AutoTokenizer
+
+    from .. import viewer
+    from ..bundled import load_model
+    from ..generation.generate import generate
+    from ..generation.output import UNFINISHED
+    from ..training.encoding import TraceEncoder
+
+    model = load_model(source).to("cuda" if torch.cuda.is_available() else "cpu")
+    tokenizer = AutoTokenizer.from_pretrained(model.name_or_path)
+    try:
+        prompt, reference = next(TraceEncoder(tokenizer)(record))
+    except ValueError as error:
+        raise ValueError(f"{title}: {error}") from None
+    input_ids = torch.tensor([prompt], device=model.device)
+    run = generate(
+        model,
+        input_ids,
+        attention_mask=torch.ones_like(input_ids),
+        pencil=True,
+        do_sample=False,
+        max_new_tokens=budget,
+        streamer=viewer.LiveView(tokenizer, transient=True) if sys.stderr.isatty() else None,
+        output_trace=True,
+        return_dict_in_generate=True,
+    )
+    cause = UNFINISHED.get(run.stop_reasons[0])
+    note = f"No answer: the model {cause}." if cause else "The model's run, compared with the trace in the file."
+    return viewer.view(tokenizer, prompt, run.traces[0], reference, title=title, note=note)
