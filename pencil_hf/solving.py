@@ -28,7 +28,7 @@ class Run:
     peak_context: int
 
 
-@dataclass
+@dataclass(eq=False)
 class Solver:
     """A model made by `pencil train`, with what it needs to read problems and give answers."""
 

@@ -1,1 +1,40 @@
-"""The `pencil` command."""
+"""The `pencil` command. Each subcommand imports what it needs when it runs, so that `--help` is quick."""
+
+import sys
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import typer
+
+from .data import data
+from .evaluate import evaluate
+from .solve import solve
+from .train import train
+from .turing import turing
+from .view import view
+
+app = typer.Typer(
+    help="PENCIL: small models that think for long in a short context.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+def _with_plain_errors(command: Callable[..., None]) -> Callable[..., None]:
+    @wraps(command)
+    def run(**options: Any) -> None:
+        try:
+            command(**options)
+        except (ValueError, OSError, NotImplementedError) as error:
+            print(f"error: {error}", file=sys.stderr)
+            raise typer.Exit(1) from None
+
+    return run
+
+
+COMMANDS = {"solve": solve, "data": data, "train": train, "eval": evaluate, "view": view, "turing": turing}
+for name, command in COMMANDS.items():
+    app.command(name)(_with_plain_errors(command))

@@ -1,13 +1,16 @@
 """Endless seeded problems, split so that no test problem is ever a training problem."""
 
-import json
 import zlib
-from collections.abc import Collection, Iterator
+from collections import defaultdict
+from collections.abc import Collection
+from itertools import chain
 from pathlib import Path
 from random import Random
 from typing import Any
 
+from ..tasks.setting import Setting
 from ..tasks.task import Task
+from .records import read_problems
 
 # One problem in so many, by a hash of its prompt, is kept for testing.
 TEST_SHARE = 16
@@ -21,7 +24,6 @@ def fingerprint(task: Task, problem: Any) -> str:
 
 def draw(task: Task, rng: Random, size: int, *, varied: bool, test: bool, excluded: Collection[str] = ()) -> Any:
     """A problem from the test split or the training split whose fingerprint is not in `excluded`."""
-    refusal = ValueError(f"there are too few {task.name} problems of size {size}")
     for _ in range(ATTEMPTS):
         problem = (task.varied_problem if varied else task.paper_problem)(rng, size)
         try:
@@ -32,4 +34,25 @@ def draw(task: Task, rng: Random, size: int, *, varied: bool, test: bool, exclud
             continue  # the wider distribution sometimes overshoots the range
         if (zlib.crc32(key.encode()) % TEST_SHARE == 0) == test and key not in excluded:
             return problem
-    raise refusal
+    raise ValueError(f"cannot draw a {task.name} problem of size {size}: there are too few, or they are too large")
+
+
+def problems_by_size(
+    setting: Setting, file: Path | None, sizes: range | None, count: int | None, varied: bool = False, seed: int = 0
+) -> dict[int, list[Any]]:
+    """Up to `count` test problems of each size: a file's, or fresh ones. Refuses any beyond the setting's range."""
+    task, groups = setting.problems, defaultdict(list)
+    if file is not None:
+        for problem in read_problems(file, task):
+            if sizes is None or problem.size in sizes:
+                groups[problem.size].append(problem)
+    else:
+        for size in sizes or [size for size in task.paper_sizes if size <= setting.max_size] or [setting.max_size]:
+            rng = Random(f"test {seed} {size}")
+            groups[size] = [draw(task, rng, size, varied=varied, test=True) for _ in range(count or 100)]
+    if not groups:
+        raise ValueError(f"{file} has no problems{' of these sizes' if sizes else ''}")
+    chosen = {size: groups[size][:count] for size in sorted(groups)}
+    for problem in chain.from_iterable(chosen.values()):
+        setting.prompt(problem)
+    return chosen

@@ -14,6 +14,7 @@ class Recipe:
         rows: Rows in a step.
         architecture: `"gpt2"`, with seeded positions and Muon, or `"rotary"`, a GPT-NeoX with AdamW as in the paper.
         start_from: A model to continue from: a folder, or the name of a bundled one.
+        data: A file of traces to train on, in place of fresh problems.
     """
 
     task: str
@@ -33,10 +34,30 @@ class Recipe:
     context: int = 2048
     learning_rate: float = 3e-3
     start_from: str | None = None
+    data: str | None = None
     seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.width % (2 * self.heads):
+            raise ValueError(f"the width must be a multiple of {2 * self.heads}, not {self.width}")
+
+
+def _paper(task: str, size: int, layers: int, width: int) -> Recipe:
+    """The paper's traces and model, for one size; choose another with `--sizes`.
+
+    The paper cuts contexts past 2,048 tokens from the left. Nothing is cut here, so the context is longer.
+    """
+    model = {"architecture": "rotary", "layers": layers, "width": width, "heads": width // 64, "context": 4096}
+    data = {"style": "paper", "min_size": size, "max_size": size, "ramp": 0, "varied": 0, "window": 4096, "rows": 16}
+    return Recipe(task, steps=25_000, learning_rate=1e-3, **model, **data)  # type: ignore[arg-type]
 
 
 RECIPES = {
     "sat": Recipe("sat", steps=10_000, min_size=1, max_size=20, ramp=0.25),
+    # SAT and QBF share their words and most of their steps.
+    "qbf": Recipe("qbf", steps=4_000, min_size=1, max_size=12, ramp=0, learning_rate=1.5e-3, start_from="sat"),
     "puzzle": Recipe("puzzle", steps=10_000, min_size=1, max_size=5, ramp=0.15, varied=0.6),
+    "paper-sat": _paper("sat", size=10, layers=6, width=384),
+    "paper-qbf": _paper("qbf", size=10, layers=6, width=384),
+    "paper-puzzle": _paper("puzzle", size=5, layers=8, width=512),
 }

@@ -1,4 +1,4 @@
-"""Reads JSON Lines files of problems and of traces."""
+"""Reads problems and traces from JSON Lines files and `datasets` folders."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -41,6 +41,11 @@ def _trace_of(record: dict[str, Any]) -> dict[str, str]:
 
 
 def _read(path: Path, convert: Callable[[dict[str, Any]], Item]) -> Iterator[Item]:
+    if path.is_dir():
+        from datasets import load_from_disk
+
+        yield from map(convert, load_from_disk(str(path)))
+        return
     with path.open("rb") as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES + 1), b""), 1):
             try:

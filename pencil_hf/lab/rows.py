@@ -1,16 +1,25 @@
-"""Training rows for `Trainer`, made on demand."""
+"""A recipe's rows for `Trainer`: made on demand, or read from a file."""
 
+import os
 from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
 from random import Random
+from typing import Any, NamedTuple
 
 import torch
 from transformers import PreTrainedTokenizerBase
 
 from ..tasks.setting import Setting
+from ..tasks.vocabulary import WORD, word_tokenizer
 from ..training.markers import marker_ids
 from ..training.packing import UNSUPERVISED, cut_into_windows
-from .problems import draw
+from .problems import draw, fingerprint
 from .recipes import Recipe
+from .records import read_problems, read_traces
+
+TEST_ROWS = 32
+ATTEMPTS = 1000
 
 
 class FreshRows(torch.utils.data.Dataset):
@@ -27,16 +36,17 @@ class FreshRows(torch.utils.data.Dataset):
     ) -> None:
         self.recipe, self.setting, self.test, self.excluded = recipe, setting, test, excluded
         self.ids, self.markers = tokenizer.get_vocab(), marker_ids(tokenizer)
+        self.processes = int(os.environ.get("WORLD_SIZE", "1"))
 
     def __len__(self) -> int:
-        return self.recipe.steps * self.recipe.rows
+        return self.recipe.steps * self.recipe.rows * self.processes
 
     def __getitem__(self, index: int) -> dict[str, list[int]]:
         if index >= len(self):
             raise IndexError(index)
         recipe, task = self.recipe, self.setting.problems
         rng = Random(f"{recipe.seed} {index}")
-        while True:
+        for _ in range(ATTEMPTS):
             size = self._size(rng, progress=index / len(self))
             varied = size < task.paper_sizes.start or rng.random() < recipe.varied
             problem = draw(task, rng, size, varied=varied, test=self.test, excluded=self.excluded)
@@ -44,6 +54,7 @@ class FreshRows(torch.utils.data.Dataset):
             completion = [self.ids[word] for word in self.setting.completion(problem)]
             if row := self._window(rng, prompt, completion):
                 return row
+        raise ValueError(f"a context of {recipe.context} tokens is too short for these problems")
 
     def _size(self, rng: Random, progress: float) -> int:
         recipe = self.recipe
@@ -66,3 +77,41 @@ class FreshRows(torch.utils.data.Dataset):
         except ValueError:
             windows.pop()
         return rng.choice(windows) if windows else None
+
+
+class Material(NamedTuple):
+    tokenizer: PreTrainedTokenizerBase
+    train_rows: Any
+    test_rows: Any
+    fits_setting: bool = True  # False for a file in other words, whose model could not read our prompts
+
+
+def fresh_material(recipe: Recipe, setting: Setting, exclude: Collection[Path]) -> Material:
+    task, tokenizer = setting.problems, setting.new_tokenizer()
+    task.styles[setting.style].prompt(
+        task.paper_problem(Random(0), max(recipe.max_size, task.paper_sizes.start))
+    )  # in range?
+    excluded = {fingerprint(task, problem) for file in exclude for problem in read_problems(file, task)}
+    test_rows = FreshRows(replace(recipe, steps=TEST_ROWS, rows=1, ramp=0), setting, tokenizer, test=True)
+    return Material(tokenizer, FreshRows(recipe, setting, tokenizer, excluded=excluded), list(test_rows))
+
+
+def saved_material(recipe: Recipe, setting: Setting) -> Material:
+    """The traces in `recipe.data`. The first few are held out, with any others that have the same prompts."""
+    from ..training.tokenizing import tokenize_traces
+
+    traces = list(read_traces(str(recipe.data)))
+    held_out = {trace["prompt"] for trace in traces[: max(1, min(TEST_ROWS, len(traces) // 10))]}
+    if all(trace["prompt"] in held_out for trace in traces):
+        raise ValueError(f"{recipe.data} needs at least two different prompts: one is held out for evaluation")
+    tokenizer = setting.new_tokenizer()
+    known = sorted(vocabulary := tokenizer.get_vocab(), key=vocabulary.__getitem__)
+    words = {word for trace in traces for text in trace.values() for word in WORD.findall(text)}
+    if new := sorted(words.difference(known)):
+        tokenizer = word_tokenizer([*known, *new])
+    rows = tokenize_traces(traces, tokenizer, window=recipe.window, max_context=recipe.context)
+    # A trace's first row opens with its prompt, and so do its later ones.
+    openings = {tuple(tokenizer(prompt)["input_ids"]) for prompt in held_out}
+    is_held_out = [any(tuple(ids[: len(opening)]) == opening for opening in openings) for ids in rows["input_ids"]]
+    test, train = ([index for index, flag in enumerate(is_held_out) if flag == wanted] for wanted in (True, False))
+    return Material(tokenizer, rows.select(train), rows.select(test[:TEST_ROWS]), fits_setting=not new)

@@ -1,9 +1,9 @@
 """Runs a recipe through the stock `Trainer`."""
 
 import json
-import time
-from collections.abc import Collection
-from dataclasses import asdict, replace
+import os
+from collections.abc import Callable, Collection
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,8 @@ from transformers import (
     GPTNeoXConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
+    PrinterCallback,
     Trainer,
-    TrainerCallback,
     TrainingArguments,
     set_seed,
 )
@@ -23,15 +23,15 @@ from ..bundled import load_model
 from ..enable import enable_pencil
 from ..tasks.setting import Setting
 from ..training.collator import PencilCollator
-from ..training.packing import UNSUPERVISED
 from ..training.small_model import muon, small_gpt2
+from .card import describe_run
+from .history import History, wrong_tokens
 from .recipes import Recipe
-from .rows import FreshRows
+from .rows import fresh_material, saved_material
 
 RECIPE_FILE = "recipe.json"
 HISTORY_FILE = "history.jsonl"
 EVALUATIONS = 20
-EVALUATION_ROWS = 32
 
 
 def train(
@@ -39,55 +39,56 @@ def train(
     folder: Path,
     *,
     resume: bool = False,
-    excluded: Collection[str] = (),
-    workers: int = 0,
-    callbacks: Collection[TrainerCallback] = (),
+    exclude: Collection[Path] = (),
+    workers: int | None = None,
+    on_evaluation: Callable[[dict[str, Any]], None] = lambda entry: None,
 ) -> PreTrainedModel:
-    """Trains a model and saves it in `folder`, beside its recipe, its history and its last checkpoints."""
+    """Trains a model and saves it in `folder`, beside its recipe, its history and its last checkpoints.
+
+    Args:
+        exclude: Files of test problems, which are then never drawn.
+        workers: Processes that make rows. By default none on a CPU, whose cores the model needs.
+        on_evaluation: Called with each new entry of the history.
+    """
     checkpoint = _checkpoint_to_resume(recipe, folder, resume)
     setting = Setting(recipe.task, recipe.style, recipe.mode, recipe.max_size)
-    tokenizer = setting.new_tokenizer()
+    material = saved_material(recipe, setting) if recipe.data else fresh_material(recipe, setting, exclude)
     set_seed(recipe.seed)
-    model = _new_model(recipe, tokenizer)
-    model.config.pencil_task = setting.to_config()
-    enable_pencil(model, tokenizer)
+    model = _new_model(recipe, material.tokenizer)
+    if material.fits_setting:
+        model.config.pencil_task = setting.to_config()
+    enable_pencil(model, material.tokenizer)
 
-    test_recipe = replace(recipe, steps=EVALUATION_ROWS, rows=1, ramp=0)
+    history = History(on_evaluation)
     trainer = Trainer(
         model,
         _arguments(recipe, folder, workers),
-        train_dataset=FreshRows(recipe, setting, tokenizer, excluded=excluded),
-        eval_dataset=list(FreshRows(test_recipe, setting, tokenizer, test=True)),
-        data_collator=PencilCollator(tokenizer, model=model),
-        processing_class=tokenizer,
+        train_dataset=material.train_rows,
+        eval_dataset=material.test_rows,
+        data_collator=PencilCollator(material.tokenizer, model=model),
+        processing_class=material.tokenizer,
         optimizers=(muon(model, recipe.learning_rate) if recipe.architecture == "gpt2" else None, None),
         preprocess_logits_for_metrics=lambda logits, _: logits.argmax(-1),
-        compute_metrics=_wrong_tokens,
-        callbacks=[_Stopwatch(), *callbacks],
+        compute_metrics=wrong_tokens,
+        callbacks=[history],
     )
+    trainer.remove_callback(PrinterCallback)
+    trainer.accelerator.wait_for_everyone()  # each process must have found the folder empty
     if trainer.is_world_process_zero():
         (folder / RECIPE_FILE).write_text(json.dumps(asdict(recipe), indent=2) + "\n")
     trainer.train(resume_from_checkpoint=checkpoint)
+    entries = history.entries(trainer.state)
+    if not entries or entries[-1]["step"] < recipe.steps:
+        trainer.evaluate()
+        entries = history.entries(trainer.state)
 
     model.config.use_cache = True  # Trainer turns it off
+    if material.fits_setting:
+        describe_run(model, recipe, setting, entries[-1])
     if trainer.is_world_process_zero():
         model.save_pretrained(folder)
-        tokenizer.save_pretrained(folder)
-        evaluations = (entry for entry in trainer.state.log_history if "eval_loss" in entry)
-        (folder / HISTORY_FILE).write_text("".join(json.dumps(summarize(entry)) + "\n" for entry in evaluations))
+        (folder / HISTORY_FILE).write_text("".join(json.dumps(entry) + "\n" for entry in entries))
     return model
-
-
-def summarize(entry: dict[str, Any]) -> dict[str, Any]:
-    """What one of `Trainer`'s evaluations says of a run's cost and progress."""
-    return {
-        "step": entry["step"],
-        "tokens": entry["num_input_tokens_seen"],
-        "seconds": round(entry["seconds"]),
-        "cpu_seconds": round(entry["cpu_seconds"]),
-        "loss": entry["eval_loss"],
-        "wrong_tokens": entry["eval_wrong_tokens"],
-    }
 
 
 def _checkpoint_to_resume(recipe: Recipe, folder: Path, resume: bool) -> str | None:
@@ -95,7 +96,7 @@ def _checkpoint_to_resume(recipe: Recipe, folder: Path, resume: bool) -> str | N
         return None
     if not resume:
         raise ValueError(f"{folder} is not empty; pass --resume to continue the run in it, or choose another folder")
-    if not (folder / RECIPE_FILE).exists() or json.loads((folder / RECIPE_FILE).read_text()) != asdict(recipe):
+    if not (folder / RECIPE_FILE).exists() or Recipe(**json.loads((folder / RECIPE_FILE).read_text())) != recipe:
         raise ValueError(f"{folder} does not hold a run of this recipe, so it cannot be resumed")
     # Trainer writes its state last, so a checkpoint without one was interrupted.
     whole = [state.parent for state in folder.glob("checkpoint-*/trainer_state.json") if state.stat().st_size]
@@ -130,15 +131,17 @@ def _new_model(recipe: Recipe, tokenizer: PreTrainedTokenizerBase) -> PreTrained
     return model
 
 
-def _arguments(recipe: Recipe, folder: Path, workers: int) -> TrainingArguments:
+def _arguments(recipe: Recipe, folder: Path, workers: int | None) -> TrainingArguments:
     interval = max(1, recipe.steps // EVALUATIONS)
     on_gpu = torch.cuda.is_available()
+    if workers is None:
+        workers = min(12, (os.cpu_count() or 1) - 1) if on_gpu else 0
     return TrainingArguments(
         str(folder),
         max_steps=recipe.steps,
         per_device_train_batch_size=recipe.rows,
         per_device_eval_batch_size=1,
-        train_sampling_strategy="sequential",
+        train_sampling_strategy="random" if recipe.data else "sequential",
         learning_rate=recipe.learning_rate,
         # Most of the accuracy comes while the rate falls to zero.
         lr_scheduler_type="warmup_stable_decay",
@@ -164,24 +167,3 @@ def has_fast_bfloat16() -> bool:
     if torch.cuda.is_available():
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
-
-
-def _wrong_tokens(result: Any) -> dict[str, float]:
-    """The share of the solver's tokens that the model, shown the ones before, would not have chosen."""
-    guesses, targets = result.predictions[:, :-1], result.label_ids[:, 1:]
-    return {"wrong_tokens": float((guesses != targets)[targets != UNSUPERVISED].mean())}
-
-
-class _Stopwatch(TrainerCallback):
-    """Adds the time spent so far, over all resumptions, to each entry of the log."""
-
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        last = state.log_history[-1] if state.log_history else {}
-        self.started = time.monotonic() - last.get("seconds", 0)
-        self.cpu_started = time.process_time() - last.get("cpu_seconds", 0)
-
-    def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        state.log_history[-1] |= {
-            "seconds": time.monotonic() - self.started,
-            "cpu_seconds": time.process_time() - self.cpu_started,
-        }

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 MODES = ("pencil", "cot", "answer")
 # Chain of thought writes this word in the place of [RETURN], so nothing is erased.
 PLAIN_RETURN = "return"
+# The rule only compares tokens, so it works on words as on ids.
+WORD_MARKERS = Markers(CALL, SEP, RETURN)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ class Setting:
         if self.mode == "cot":
             words = [PLAIN_RETURN if word == RETURN else word for word in words]
         if self.mode == "answer":
-            words = replay([], words, Markers(CALL, SEP, RETURN)).context  # type: ignore[arg-type, assignment]
+            words = replay([], words, WORD_MARKERS).context  # type: ignore[arg-type, assignment]
         return [*words, END]
 
     def answer(self, problem: Any, words: Sequence[str]) -> Any:

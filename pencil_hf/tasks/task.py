@@ -16,12 +16,14 @@ class Style(Generic[Problem]):
 
     Attributes:
         words: Every word that a prompt or a trace may hold, apart from the markers.
+        limits: What the words can state, beyond the size.
         prompt: States a problem. Raises `ValueError`, giving the range, if the words cannot.
         trace: Solves a problem in writing, markers included.
         answer: Reads the answer off the end of a finished run; `None` if there is none.
     """
 
     words: Sequence[str]
+    limits: str
     prompt: Callable[[Problem], list[str]]
     trace: Callable[[Problem], list[str]]
     answer: Callable[[Problem, Sequence[str]], Any]

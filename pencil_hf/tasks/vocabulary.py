@@ -1,22 +1,29 @@
 """Word-level tokenizers: tokens are split at white space, and a newline is a token."""
 
+import re
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers, processors
-from transformers import PreTrainedTokenizerFast
 
 from ..training.markers import CALL, RETURN, SEP
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
+
 START, END_OF_PROMPT, END = "<|startoftext|>", "<|endofprompt|>", "<|endoftext|>"
+WORD = re.compile(r"\n|\S+")
 
 
-def word_tokenizer(words: Iterable[str]) -> PreTrainedTokenizerFast:
+def word_tokenizer(words: Iterable[str]) -> "PreTrainedTokenizerFast":
     """A tokenizer for these words and the markers. It opens each text with the start token, and refuses other words."""
+    from transformers import PreTrainedTokenizerFast  # slow to import, and `pencil data` needs only the words
+
     vocabulary = dict.fromkeys([END, START, END_OF_PROMPT, CALL, SEP, RETURN, *words])
     ids = {word: index for index, word in enumerate(vocabulary)}
     # The unknown token is not in the vocabulary, so an unknown word raises.
     tokenizer = Tokenizer(models.WordLevel(ids, unk_token="[UNK]"))
-    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"\n|\S+"), behavior="removed", invert=True)
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(WORD.pattern), behavior="removed", invert=True)
     tokenizer.post_processor = processors.TemplateProcessing(f"{START} $A", special_tokens=[(START, ids[START])])
     wrapped = PreTrainedTokenizerFast(
         tokenizer_object=tokenizer,

@@ -12,6 +12,8 @@ from torch.nn.functional import pad
 from torch.utils.weak import WeakTensorKeyDictionary
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
+from ..generation.support import attention_windows
+
 PREFIX = "pencil_over_"
 BLOCK = 128
 KEY_MULTIPLE = 64
@@ -63,7 +65,7 @@ def _attention(
     if torch.is_autocast_enabled(query.device.type):
         query, key, value = (part.to(torch.get_autocast_dtype(query.device.type)) for part in (query, key, value))
     scaling = kwargs.get("scaling") or query.shape[-1] ** -0.5
-    dropout, window = kwargs.get("dropout", 0.0), kwargs.get("sliding_window")
+    dropout, window = kwargs.get("dropout", 0.0), _window_of(module)
     softcap = kwargs.get("softcap") if stock == "eager" else None  # stock sdpa ignores it, and so would generation
     if query.is_cuda and query.dtype != torch.float64 and query.shape[-1] >= 16 and not dropout and not softcap:
         block_mask = _plan(attention_mask, _flex_mask, window)
@@ -71,6 +73,12 @@ def _attention(
         return output.transpose(1, 2), None
     blocks = _plan(attention_mask, _blocks, window, query.dtype)
     return _attend_in_blocks(query[0] * scaling, key[0], value[0], blocks, dropout, softcap)[None], None
+
+
+def _window_of(layer: Any) -> int | None:
+    # From the config, because some architectures give the window only to their mask.
+    windows, kinds = attention_windows(layer.config), getattr(layer.config, "layer_types", None)
+    return windows[kinds[layer.layer_idx]] if kinds else next(iter(windows.values()))
 
 
 def _plan(mask: Tensor, make: Callable[..., Any], *settings: Any) -> Any:

@@ -5,7 +5,7 @@ from functools import partial
 
 from .formula import EXISTS, FOR_ALL, Formula
 
-HEADER = re.compile(r"p\s+cnf\s+[0-9]{1,12}\s+([0-9]{1,12})")
+HEADER = re.compile(r"p\s+cnf\s+[0-9]{1,12}\s+([0-9]{1,12})\s*(c.*)?")
 INTEGER = re.compile(r"[-+]?[0-9]{1,12}")
 COMMENT = re.compile(r"(?<![a-z])c.*")
 
@@ -15,20 +15,25 @@ def _parse(text: str, *, quantified: bool) -> Formula:
     prefix: dict[int, str] = {}
     clauses: list[list[int]] = []
     clause: list[int] = []
-    last_line = 1
+    last_line, ended = 1, False
     for number, raw in enumerate(re.split(r"\r\n?|\n", text.lower()), 1):
         line = raw.strip()
-        if line.startswith("%"):  # SATLIB's files end with "%" and a stray 0
-            break
-        if promised is None and line.startswith("p") and (header := HEADER.match(line)):
-            promised, line = int(header[1]), line[header.end() :]
         fields = COMMENT.sub("", line).split()
-        if not fields:
+        if promised is None and (header := HEADER.fullmatch(line)):
+            promised, last_line = int(header[1]), number
+            continue
+        # SATLIB's files end with "%" and a stray 0.
+        ended |= promised is not None and fields == ["%"]
+        if not fields or (ended and fields in (["%"], ["0"])):
             continue
         last_line = number
         try:
+            if ended:
+                raise ValueError("more follows after the % that ends the formula")
             if promised is None:
                 raise ValueError(f"expected the header 'p cnf VARIABLES CLAUSES', not {line[:40]!r}")
+            if fields[0] == "p":
+                raise ValueError("a second header; a file holds one formula")
             if fields[0] in (FOR_ALL, EXISTS):
                 if not quantified:
                     raise ValueError("a quantifier: this is QDIMACS, so name the file .qdimacs")

@@ -3,13 +3,12 @@
 from itertools import combinations
 from random import Random
 
-from .formula import EXISTS, FOR_ALL, Formula
+from .formula import EXISTS, FOR_ALL, MAX_VARIABLES, Formula
 
 
 def paper_sat(rng: Random, size: int) -> Formula:
     """floor(4.3 n) clauses of three variables: by a coin, planted to be satisfiable, or random and unsatisfiable."""
-    if size < 3:
-        raise ValueError(f"the paper's formulas have at least 3 variables, not {size}")
+    _check_size(size, 3)
     count = 43 * size // 10
     if rng.random() < 0.5:
         return Formula.of(_planted(rng, size, [3] * count))
@@ -20,8 +19,7 @@ def paper_sat(rng: Random, size: int) -> Formula:
 
 def paper_qbf(rng: Random, size: int) -> Formula:
     """Each existential is an AND or an OR of the universals before it; half the formulas are then broken."""
-    if size < 2:
-        raise ValueError(f"the paper's quantified formulas have at least 2 variables, not {size}")
+    _check_size(size, 2)
     kinds = [FOR_ALL, EXISTS, *rng.choices([FOR_ALL, EXISTS], k=size - 2)]
     rng.shuffle(kinds)
     prefix = list(zip(kinds, rng.sample(range(1, size + 1), size), strict=True))
@@ -57,7 +55,13 @@ def varied_qbf(rng: Random, size: int) -> Formula:
     return _sparse(rng, Formula.of(clauses, prefix[rng.choice([0, 0, 0, 1, 2]) :]))
 
 
+def _check_size(size: int, least: int) -> None:
+    if not least <= size <= MAX_VARIABLES:
+        raise ValueError(f"these formulas have from {least} up to {MAX_VARIABLES} variables, not {size}")
+
+
 def _varied_clauses(rng: Random, size: int, most: int) -> list[list[int]]:
+    _check_size(size, 1)
     kind = rng.random()
     if kind < 0.3 and size >= 3:  # near the threshold at which random 3-SAT is hardest
         return [_clause(rng, size, 3) for _ in range(min(most, round(size * rng.uniform(3.8, 5.2))))]

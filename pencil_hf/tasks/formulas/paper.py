@@ -8,7 +8,10 @@ from .formula import EXISTS, FOR_ALL, MAX_VARIABLES, Clause, Formula, read_verdi
 
 MAX_CLAUSES = 100
 QUANTIFIERS = {FOR_ALL: "∀", EXISTS: "∃"}
-SHARED_WORDS = [*"( ) ∨ ¬ = Question: Answer: Try True False".split(), *map(str, range(1, MAX_VARIABLES + 1))]
+SHARED_WORDS = [
+    *"( ) ∨ ¬ = Question: Answer: Try True False".split(),
+    *map(str, range(1, MAX_VARIABLES + 1)),
+]
 
 
 def _sayable(formula: Formula) -> Formula:
@@ -104,6 +107,7 @@ def _qbf_trace(formula: Formula) -> list[str]:
 
 PAPER_SAT = Style(
     words=[*SHARED_WORDS, "∧", "Found", "Let"],
+    limits=f"{MAX_CLAUSES} clauses",
     prompt=lambda formula: _conjunction(_sayable(formula).clauses).split(),
     trace=_sat_trace,
     answer=read_verdict,
@@ -114,6 +118,7 @@ PAPER_QBF = Style(
         *"∀ ∃ : prefix_from evaluate Check Formula".split(),
         *(f"#{number}" for number in range(MAX_CLAUSES + 1)),
     ],
+    limits=f"{MAX_CLAUSES} clauses",
     prompt=_qbf_prompt,
     trace=_qbf_trace,
     answer=read_verdict,

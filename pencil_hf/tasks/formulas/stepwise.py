@@ -48,6 +48,7 @@ def stepwise_style(*, quantified: bool, variables: int, clauses: int) -> Style[F
 
     return Style(
         words=WORDS,
+        limits=f"{clauses} clauses with {MAX_LITERALS:,} literals in all",
         prompt=lambda formula: _prompt(state(formula), quantified),
         trace=lambda formula: _Solver(state(formula), quantified).trace(),
         answer=read_verdict,

@@ -13,6 +13,7 @@ DIGITS = [str(number) for number in range(1, MAX_SIZE + 1)]
 ITEMS = [*(value for values in CATEGORIES.values() for value in values), *DIGITS]
 COUNTS = ["one", "two", "three", "four", "five"]
 NUMBERS = [f"#{number}" for number in range(1, MAX_CLUES + 2)]
+LIMITS = f"{MAX_CLUES} clues"
 PHRASES = {
     "same": "housed with",
     "left": "directly before",
@@ -23,7 +24,14 @@ PHRASES = {
     "at": "in house",
     "not_at": "outside house",
 }
-WORDS = [*CATEGORIES, *ITEMS, *COUNTS, *NUMBERS, *" ".join(PHRASES.values()).split(), *"houses , : is . end".split()]
+WORDS = [
+    *CATEGORIES,
+    *ITEMS,
+    *COUNTS,
+    *NUMBERS,
+    *" ".join(PHRASES.values()).split(),
+    *"houses , : is . end".split(),
+]
 
 
 def state(puzzle: Puzzle) -> list[str]:

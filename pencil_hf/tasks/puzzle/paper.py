@@ -141,6 +141,7 @@ def _answer(puzzle: Puzzle, words: Sequence[str]) -> Any:
 
 PAPER = Style(
     words=[*english.WORDS, "\n", *OWN_WORDS.split()],
+    limits=english.LIMITS,
     prompt=english.state,
     trace=lambda puzzle: _Solver(puzzle).trace(),
     answer=_answer,

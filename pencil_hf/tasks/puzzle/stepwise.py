@@ -117,7 +117,8 @@ def _answer(puzzle: Puzzle, words: Sequence[str]) -> Any:
 
 
 STEPWISE = Style(
-    words=[*english.WORDS, *RELATIONS, *SETS, *"pick check forward backward fail solved".split()],
+    words=[*english.WORDS, *RELATIONS, *SETS, *["pick", "check", "forward", "backward", "fail", "solved"]],
+    limits=english.LIMITS,
     prompt=english.state,
     trace=lambda puzzle: _Solver(puzzle).trace(),
     answer=_answer,

@@ -1,0 +1,38 @@
+VENV ?= .venv
+PYTHON ?= python3
+BIN := $(VENV)/bin
+# The release that the figures were measured on. Any from 2.11 works: make demo TORCH=torch
+TORCH ?= torch==2.13.0
+
+.PHONY: demo test lint test-oldest tokenizers
+
+demo: $(VENV)/.installed
+	$(BIN)/pencil solve examples/problems/pigeons.cnf examples/problems/game.qdimacs examples/problems/street.json
+
+test: $(VENV)/.developing
+	$(BIN)/pytest -q -n auto $(ARGS)
+
+lint: $(VENV)/.developing
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# The tests of the Hub also use this folder, to load what the newest transformers saved.
+test-oldest: $(VENV)/.developing $(VENV)/oldest
+	PYTHONPATH=$(abspath $(VENV)/oldest) $(BIN)/pytest -q -n auto tests/generation tests/training tests/pretrained tests/sharing tests/lab
+
+tokenizers: $(VENV)/.installed
+	$(BIN)/python -m pencil_hf.lab.bundle tokenizer
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet '$(TORCH)'
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.developing: $(VENV)/.installed
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+$(VENV)/oldest: | $(VENV)/.installed
+	$(BIN)/pip install --quiet --no-deps --target $@ transformers==5.17.0

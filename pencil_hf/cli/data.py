@@ -1,0 +1,50 @@
+"""`pencil data`: writes problems with their traces."""
+
+import json
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from .options import AsJson, Seed, Sizes, parse_sizes
+
+
+def data(
+    task: Annotated[str, typer.Argument(help="sat, qbf or puzzle.")],
+    output: Annotated[
+        Path, typer.Argument(help="A new .jsonl file, or else a new folder for datasets.load_from_disk.")
+    ],
+    count: Annotated[int, typer.Option(min=1, help="How many problems.")] = 1000,
+    sizes: Sizes = None,
+    style: Annotated[str, typer.Option(help="The trace: stepwise or paper.")] = "stepwise",
+    mode: Annotated[str, typer.Option(help="pencil, cot (nothing erased) or answer (no trace).")] = "pencil",
+    varied: Annotated[float, typer.Option(min=0, max=1, help="The share from the wider distribution.")] = 0.0,
+    test: Annotated[bool, typer.Option("--test", help="Draw test problems, which training never sees.")] = False,
+    seed: Seed = 0,
+    workers: Annotated[int | None, typer.Option(min=1, help="Processes. By default one for each core.")] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Continue an interrupted run.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Write seeded problems with their prompts and traces."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from ..lab.data import Examples, write_examples
+    from ..tasks.setting import Setting
+
+    chosen = parse_sizes(sizes) if sizes else Setting(task).problems.paper_sizes
+    examples = Examples(Setting(task, style, mode, chosen[-1]), chosen, varied, test, seed)
+    with Progress(console=Console(stderr=True), transient=True) as progress:
+        bar = progress.add_task("Writing", total=count)
+        write_examples(
+            examples,
+            count,
+            output,
+            workers=workers or os.cpu_count() or 1,
+            resume=resume,
+            on_progress=lambda done: progress.update(bar, completed=done),
+        )
+    print(
+        json.dumps({"output": str(output), "problems": count}) if as_json else f"Wrote {count:,} problems to {output}"
+    )

@@ -1,0 +1,52 @@
+"""`pencil eval`: a model's accuracy by its own generation."""
+
+import json
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from .options import AsJson, Budget, Seed, Sizes, hide_loading_bars, parse_sizes
+
+
+def evaluate(
+    model: Annotated[str, typer.Argument(help="A model from `pencil train`, or a bundled one: sat, qbf or puzzle.")],
+    problems: Annotated[Path | None, typer.Option(help="A file of problems. By default fresh ones are drawn.")] = None,
+    sizes: Sizes = None,
+    count: Annotated[int | None, typer.Option(min=1, help="Problems a size. By default 100, or a whole file.")] = None,
+    varied: Annotated[bool, typer.Option("--varied", help="Draw from the wider distribution.")] = False,
+    seed: Seed = 0,
+    budget: Budget = 2_000_000,
+    as_json: AsJson = False,
+) -> None:
+    """Measure accuracy, trace rate, tokens and context at each size, on problems that training never sees."""
+    from accelerate import PartialState
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from .. import evaluation
+    from ..lab.problems import problems_by_size
+    from ..solving import Solver
+
+    hide_loading_bars()
+    state = PartialState()
+    solver = Solver.load(model, state.device)
+    groups = problems_by_size(solver.setting, problems, parse_sizes(sizes) if sizes else None, count, varied, seed)
+    for size, group in groups.items():
+        with Progress(console=Console(stderr=True), transient=True, disable=not state.is_main_process) as progress:
+            bar = progress.add_task(f"Size {size}", total=len(group) / state.num_processes)
+            result = evaluation.evaluate(solver, group, budget=budget, on_progress=partial(progress.advance, bar))
+        result = {"task": solver.setting.task, "size": size, **result}
+        state.print(json.dumps(result) if as_json else _describe(result), flush=True)
+
+
+def _describe(result: dict[str, Any]) -> str:
+    text = (
+        "size {size}: {accuracy:.1%} right of {problems} (95% interval {interval[0]:.1%} to {interval[1]:.1%}), "
+        "{unfinished} unfinished, trace rate {trace_rate:.1%}, {mean_tokens:,.0f} tokens on average, "
+        "peak context {peak_context:,}"
+    ).format(**result)
+    if step := result["first_wrong_step"]:
+        text += "\n  problem {problem}, token {token:,}: after {after!r} came {got!r}, not {expected!r}".format(**step)
+    return text

@@ -1,0 +1,24 @@
+"""What the subcommands share."""
+
+import re
+from typing import Annotated
+
+import typer
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")]
+Budget = Annotated[int, typer.Option("--max-tokens", min=1, help="The most tokens to think for one problem.")]
+Seed = Annotated[int, typer.Option(min=0, help="The same seed gives the same result.")]
+Sizes = Annotated[str | None, typer.Option(help="A size or a range, such as 5 or 3-10. By default the paper's.")]
+
+
+def parse_sizes(text: str) -> range:
+    match = re.fullmatch(r"\s*(\d{1,3})(?:\s*(?:-|\.\.)\s*(\d{1,3}))?\s*", text)
+    if not match or not 0 < int(match[1]) <= int(match[2] or match[1]):
+        raise ValueError(f"--sizes takes a size or a rising range, such as 5 or 3-10, not {text!r}")
+    return range(int(match[1]), int(match[2] or match[1]) + 1)
+
+
+def hide_loading_bars() -> None:
+    from transformers.utils import logging
+
+    logging.disable_progress_bar()

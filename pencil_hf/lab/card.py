@@ -1,0 +1,53 @@
+"""What a trained model's card says: its range, its command and its cost."""
+
+from dataclasses import asdict
+from pathlib import Path
+from random import Random
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from ..hub import describe_model
+from ..tasks.setting import Setting
+from .problems import draw
+from .recipes import RECIPES, Recipe
+
+MODES = {"pencil": "under PENCIL", "cot": "as a chain of thought", "answer": "reduced to its answer"}
+
+
+def describe_run(model: PreTrainedModel, recipe: Recipe, setting: Setting, cost: dict[str, Any]) -> None:
+    """`cost` is the last entry of the run's history."""
+    task = setting.problems
+    size = max(recipe.min_size, min(recipe.max_size, task.paper_sizes.start))
+    example = draw(task, Random(0), size, varied=size < task.paper_sizes.start, test=True)
+    if torch.cuda.is_available():
+        time = f"{cost['seconds'] / 60:.0f} minutes on {torch.cuda.get_device_name()}"
+    else:
+        time = f"{cost['cpu_seconds'] / 60:.0f} minutes of processor time"
+    summary = (
+        f"A {model.config.model_type} of {model.num_parameters():,} parameters that solves {task.name} problems by "
+        f"writing the {setting.style} trace {MODES[setting.mode]}.\n\n"
+        f"- Range: up to {setting.max_size} {task.unit}, and {setting.wording.limits}.\n"
+        f"- Command: `{command_for(recipe)}`\n"
+        f"- Cost: {cost['step']:,} steps, {cost['tokens']:,} tokens, {time}.\n"
+        f"- Given the solver's tokens so far, it misses {cost['wrong_tokens']:.4%} of the next on unseen problems. "
+        "`pencil eval` measures the accuracy of its own generation."
+    )
+    describe_model(model, prompt=" ".join(setting.prompt(example)[1:]), summary=summary)
+
+
+def command_for(recipe: Recipe) -> str:
+    """The nearest named recipe, and the options that turn it into this one."""
+
+    def differences(name: str) -> dict[str, Any]:
+        return {key: value for key, value in asdict(recipe).items() if value != getattr(RECIPES[name], key)}
+
+    name = min((name for name in RECIPES if RECIPES[name].task == recipe.task), key=lambda n: len(differences(n)))
+    options = differences(name)
+    if options.pop("min_size", None) or "max_size" in options:
+        options.pop("max_size", None)
+        options["sizes"] = f"{recipe.min_size}-{recipe.max_size}"
+    # A card is published, so it gives files by name and not by where they were.
+    options |= {key: Path(options[key]).name for key in ("data", "start_from") if options.get(key)}
+    return " ".join(["pencil train", name, *(f"--{key.replace('_', '-')} {value}" for key, value in options.items())])

@@ -1,0 +1,109 @@
+import csv
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from typer.testing import CliRunner
+
+from pencil_hf import bundled_model
+from pencil_hf.cli import app
+from pencil_hf.solving import Solver
+from pencil_hf.tasks import TASKS
+
+PROBLEMS = Path(__file__).parents[2] / "examples" / "problems"
+
+
+def pencil(*arguments):
+    result = CliRunner().invoke(app, [*map(str, arguments), "--json"], catch_exceptions=False)
+    return result, [json.loads(line) for line in result.stdout.splitlines()]
+
+
+def test_help_imports_no_heavy_library():
+    code = "import sys, pencil_hf.cli; print({'torch', 'transformers', 'datasets', 'numpy'} & set(sys.modules))"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.strip() == "set()"
+
+
+def test_solve_answers_each_kind_of_file_and_goes_on_past_a_bad_one(tmp_path):
+    (tmp_path / "cut.cnf").write_text("p cnf 2 2\n1 2 0\n")
+    files = [PROBLEMS / "pigeons.cnf", tmp_path / "cut.cnf", tmp_path / "absent.cnf", PROBLEMS / "game.qdimacs"]
+    result, lines = pencil("solve", *files, PROBLEMS / "street.json", "--verbose")
+    assert result.exit_code == 1
+    assert [line["file"] for line in lines[:4]] == list(map(str, files))
+    assert [line["answer"] for line in lines[:4]] == [False, None, None, True]
+    assert "cut short" in lines[1]["error"]
+    assert "No such file" in lines[2]["error"]
+    assert lines[4]["answer"]["owner"] == ["Chloé", "Amir", "Dana", "Bo"]
+    assert len(lines[0]["prompt_ids"]) < lines[0]["peak_context"] < lines[0]["generated_tokens"]
+
+
+def test_an_unfinished_run_gives_no_answer():
+    result, [line] = pencil("solve", PROBLEMS / "pigeons.cnf", "--max-tokens", 50)
+    assert result.exit_code == 1
+    assert (line["model_answer"], line["answer"], line["stop_reason"]) == (None, None, "budget")
+
+
+def test_a_wrong_model_is_caught_by_the_check(tmp_path):
+    solver = Solver.load("sat")
+    verdicts = solver.tokenizer.convert_tokens_to_ids(["True", "False"])
+    for table in (solver.model.get_input_embeddings(), solver.model.get_output_embeddings()):
+        table.weight.data[verdicts] = table.weight.data[verdicts[::-1]]
+    solver.model.save_pretrained(tmp_path)
+    solver.tokenizer.save_pretrained(tmp_path)
+    result, [line] = pencil("solve", PROBLEMS / "pigeons.cnf", "--model", tmp_path)
+    assert (result.exit_code, line["model_answer"], line["answer"]) == (1, True, None)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["solve", "f.cnf", "--model", "nowhere"], "is not a model"),
+        (["data", "chess", "out.jsonl"], "unknown task"),
+        (["data", "sat", "out.jsonl", "--sizes", "9-3"], "rising range"),
+        (["train", "chess"], "unknown recipe"),
+        (["train", "sat", "--sizes", "30"], "up to 20"),
+        (["train", "sat", "--width", "50"], "width"),
+        (["eval", "qbf", "--sizes", "15"], "too large"),
+    ],
+)
+def test_bad_arguments_get_one_line(arguments, cause, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    result, lines = pencil(*arguments)
+    assert (result.exit_code, lines) == (1, [])
+    assert cause in result.stderr.splitlines()[-1]
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_each_bundled_model_is_right_on_fresh_test_problems(task, tmp_path):
+    pencil("data", task, tmp_path / "test.jsonl", "--test", "--count", 20, "--sizes", "3-4", "--workers", 1)
+    _, lines = pencil("eval", task, "--problems", tmp_path / "test.jsonl")
+    assert sum(line["problems"] for line in lines) == 20
+    assert all(line["accuracy"] == 1 for line in lines)
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_each_bundled_model_is_a_small_stock_gpt2(task):
+    folder = bundled_model(task)
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    assert type(model).__name__ == "GPT2LMHeadModel"
+    assert model.num_parameters() <= 3_200_000
+    assert sum(file.stat().st_size for file in folder.rglob("*")) <= 8_000_000
+    assert AutoTokenizer.from_pretrained(folder).get_vocab() == Solver.load(task).setting.new_tokenizer().get_vocab()
+
+
+def test_every_real_file_gets_the_right_answer_or_a_cause(corpus):
+    with (corpus / "SOURCES.tsv").open() as sources:
+        rows = [row for row in csv.DictReader(sources, delimiter="\t") if not row["file"].startswith("tm/")]
+    _, lines = pencil("solve", *(corpus / row["file"] for row in rows))
+    for row, line in zip(rows, lines, strict=True):
+        if row["file"].startswith("zebra/"):
+            assert line["answer"] == json.loads((corpus / row["file"]).read_text())["solution"], row["file"]
+        elif row["expected"] == "REFUSED":
+            assert "cut short" in line["error"]
+        elif int(row["notes"].split()[0]) > 20:
+            assert "too large" in line["error"]
+        else:
+            assert line["model_answer"] is line["answer"] is (row["expected"] in ("SAT", "TRUE")), row["file"]

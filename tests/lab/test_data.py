@@ -1,0 +1,42 @@
+from dataclasses import replace
+
+import pytest
+from datasets import load_from_disk
+
+from pencil_hf import tokenize_traces
+from pencil_hf.lab.data import Examples, write_examples
+from pencil_hf.lab.records import read_problems
+from pencil_hf.tasks.setting import Setting
+
+EXAMPLES = Examples(Setting("puzzle", "paper"), range(3, 5), varied=0.5)
+
+
+def test_workers_and_interruptions_do_not_change_the_file(tmp_path):
+    whole, torn = tmp_path / "whole.jsonl", tmp_path / "torn.jsonl"
+    write_examples(EXAMPLES, 20, whole, workers=2)
+    torn.write_bytes(cut := whole.read_bytes()[: whole.stat().st_size // 2])
+    with pytest.raises(ValueError, match="already exists"):
+        write_examples(EXAMPLES, 20, torn)
+    with pytest.raises(ValueError, match="other settings"):
+        write_examples(replace(EXAMPLES, seed=1), 20, torn, resume=True)
+    assert torn.read_bytes() == cut
+    write_examples(EXAMPLES, 20, torn, resume=True)
+    assert torn.read_bytes() == whole.read_bytes()
+
+
+def test_a_folder_tokenizes_to_the_ids_that_solving_uses(tmp_path):
+    setting = EXAMPLES.setting
+    write_examples(EXAMPLES, 4, tmp_path / "set")
+    assert [path.name for path in tmp_path.iterdir()] == ["set"]
+    tokenizer = setting.new_tokenizer()
+    rows = tokenize_traces(load_from_disk(tmp_path / "set"), tokenizer, window=100_000)
+    for row, problem in zip(rows, read_problems(tmp_path / "set", setting.problems), strict=True):
+        assert tokenizer.convert_ids_to_tokens(row["input_ids"]) == setting.prompt(problem) + setting.completion(
+            problem
+        )
+
+
+def test_a_size_that_the_task_lacks_leaves_no_file(tmp_path):
+    with pytest.raises(ValueError, match="3 to 5 houses"):
+        write_examples(replace(EXAMPLES, sizes=range(5, 7), varied=0), 4, tmp_path / "set.jsonl")
+    assert not any(tmp_path.iterdir())

@@ -1,0 +1,58 @@
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+
+from pencil_hf.lab.card import command_for
+from pencil_hf.lab.recipes import RECIPES
+from pencil_hf.lab.train import train
+from pencil_hf.solving import Solver
+
+TINY = {"steps": 4, "rows": 2, "layers": 1, "width": 32, "min_size": 3, "max_size": 3, "start_from": None}
+SAT = replace(RECIPES["sat"], **TINY)
+
+
+def interrupt_at(step):
+    def on_evaluation(entry):
+        if entry["step"] == step:
+            raise KeyboardInterrupt
+
+    return on_evaluation
+
+
+def test_an_interrupted_run_resumes_to_the_same_weights(tmp_path):
+    whole = train(SAT, tmp_path / "whole")
+    with pytest.raises(KeyboardInterrupt):
+        train(SAT, tmp_path / "broken", on_evaluation=interrupt_at(3))
+    with pytest.raises(ValueError, match="--resume"):
+        train(SAT, tmp_path / "broken")
+    with pytest.raises(ValueError, match="not hold a run of this recipe"):
+        train(replace(SAT, seed=1), tmp_path / "broken", resume=True)
+    steps = []
+    resumed = train(SAT, tmp_path / "broken", resume=True, on_evaluation=lambda entry: steps.append(entry["step"]))
+    assert steps == [3, 4]
+    torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), atol=0, rtol=0)
+    again = train(SAT, tmp_path / "broken", resume=True)
+    torch.testing.assert_close(again.state_dict(), whole.state_dict(), atol=0, rtol=0)
+
+    history = [json.loads(line) for line in (tmp_path / "broken" / "history.jsonl").read_text().splitlines()]
+    assert [entry["step"] for entry in history] == [1, 2, 3, 4]
+    assert history[-1]["loss"] < history[0]["loss"]
+    assert command_for(SAT) in (tmp_path / "whole" / "README.md").read_text()
+    assert Solver.load(tmp_path / "whole").setting.max_size == 3
+
+
+def test_the_papers_architecture_trains_on_a_file_in_other_words(tmp_path):
+    lines = [{"text": f"q{n} <|endofprompt|> [CALL] think [SEP] a{n} [RETURN]"} for n in range(6)]
+    (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    recipe = replace(RECIPES["paper-sat"], **{**TINY, "width": 48, "steps": 1}, data=str(tmp_path / "data.jsonl"))
+    assert train(recipe, tmp_path / "run").config.model_type == "gpt_neox"
+    with pytest.raises(ValueError, match="names no task"):
+        Solver.load(tmp_path / "run")
+
+
+def test_a_card_gives_the_options_that_differ_from_the_nearest_recipe():
+    assert command_for(RECIPES["qbf"]) == "pencil train qbf"
+    changed = replace(RECIPES["sat"], max_size=6, steps=7, data="/home/me/private/data.jsonl")
+    assert command_for(changed) == "pencil train sat --steps 7 --data data.jsonl --sizes 1-6"

@@ -1,0 +1,124 @@
+import json
+from itertools import permutations, product
+from pathlib import Path
+from random import Random
+
+import pytest
+from pysat.solvers import Minisat22
+from transformers import AutoTokenizer
+
+from pencil_hf.generation.rule import replay
+from pencil_hf.lab.problems import draw, fingerprint
+from pencil_hf.tasks import TASKS
+from pencil_hf.tasks.formulas.formula import Formula
+from pencil_hf.tasks.setting import MODES, WORD_MARKERS, Setting
+
+SETTINGS = [(task, style) for task in TASKS for style in ("stepwise", "paper")]
+
+
+def sample(name, count, largest):
+    task, rng = TASKS[name], Random(0)
+    varied = [draw(task, rng, rng.randint(1, largest), varied=True, test=False) for _ in range(count)]
+    return varied + [task.paper_problem(rng, rng.randint(3, largest)) for _ in range(count // 4)]
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(("name", "style"), SETTINGS)
+def test_every_trace_ends_in_a_right_answer_in_known_words(name, style, mode):
+    setting = Setting(name, style, mode)
+    vocabulary = setting.new_tokenizer().get_vocab()
+    for problem in sample(name, 120, 4 if name == "puzzle" else 7):
+        prompt, completion = setting.prompt(problem), setting.completion(problem)
+        assert vocabulary.keys() >= {*prompt, *completion}
+        run = replay(prompt, completion, WORD_MARKERS)
+        assert (run.reductions > 0) == (mode == "pencil")
+        assert setting.problems.is_right(problem, setting.answer(problem, run.context[len(prompt) :]))
+
+
+@pytest.mark.parametrize(("name", "style"), SETTINGS)
+def test_any_words_read_as_an_answer_or_none(name, style):
+    setting, rng = Setting(name, style), Random(0)
+    for problem in sample(name, 40, 3):
+        words = replay([], setting.completion(problem), WORD_MARKERS).context
+        del words[rng.randrange(len(words)) :]
+        setting.problems.is_right(problem, answer := setting.answer(problem, words))
+        assert answer is None or isinstance(answer, bool | dict)
+
+
+def test_the_truth_table_agrees_with_an_independent_solver():
+    values = []
+    for formula in sample("sat", 200, 20):
+        with Minisat22() as solver:
+            for clause in formula.clauses:
+                solver.add_clause(clause)
+            values.append(solver.solve())
+        assert formula.value() == values[-1]
+    assert 0.25 < sum(values) / len(values) < 0.75
+
+
+def test_the_truth_table_agrees_with_expanding_the_quantifiers():
+    def expand(formula, prefix, facts):
+        if not prefix:
+            return all(facts.intersection(clause) for clause in formula.clauses)
+        (kind, variable), *rest = prefix
+        return (all if kind == "a" else any)(expand(formula, rest, facts | {x}) for x in (variable, -variable))
+
+    for formula in sample("qbf", 200, 7):
+        assert formula.value() == expand(formula, formula.closed_prefix(), set())
+
+
+def test_the_puzzle_search_finds_every_grid_and_no_other():
+    for puzzle in sample("puzzle", 60, 3):
+        rows = product(*map(permutations, puzzle.categories.values()))
+        grids = [dict(zip(puzzle.categories, map(list, row), strict=True)) for row in rows]
+        found = [puzzle.grid(places) for places in puzzle.solutions()]
+        assert sorted(map(str, found)) == sorted(str(grid) for grid in grids if puzzle.is_right(grid))
+
+
+def test_the_papers_distributions():
+    rng = Random(0)
+    formulas = [TASKS["sat"].paper_problem(rng, 10) for _ in range(200)]
+    assert {(len(f.clauses), *{len({*map(abs, clause)}) for clause in f.clauses}) for f in formulas} == {(43, 3)}
+    assert 80 < sum(formula.value() for formula in formulas) < 120
+    formulas = [TASKS["qbf"].paper_problem(rng, 6) for _ in range(300)]
+    assert {len(formula.clauses) for formula in formulas} == {12, 13, 14, 15}
+    assert 70 < sum(formula.value() for formula in formulas) < 130
+    assert all(len(list(TASKS["puzzle"].paper_problem(rng, 4).solutions())) == 1 for _ in range(20))
+
+
+@pytest.mark.parametrize("name", TASKS)
+def test_records_read_back(name):
+    for problem in sample(name, 40, 5):
+        assert TASKS[name].from_record(json.loads(json.dumps(problem.to_record()))) == problem
+
+
+def test_the_splits_share_no_problem_even_where_there_are_few():
+    task, rng = TASKS["qbf"], Random(0)
+    train, test = (
+        {fingerprint(task, draw(task, rng, 1, varied=True, test=test)) for _ in range(300)} for test in (False, True)
+    )
+    assert train.isdisjoint(test)
+    kept_out = set(sorted(train, key=len)[:20])
+    assert all(
+        fingerprint(task, draw(task, rng, 1, varied=True, test=False, excluded=kept_out)) not in kept_out
+        for _ in range(100)
+    )
+
+
+def test_the_stated_range_holds_the_widest_formula_of_ten_variables():
+    formula = Formula.of([[*range(1, 11), *range(-10, 0)] * 2] * 50)
+    for name in ("sat", "qbf"):
+        setting = Setting(name)
+        assert replay(setting.prompt(formula), setting.completion(formula), WORD_MARKERS).peak_context < 2048
+        with pytest.raises(ValueError, match=r"too large: 30 variables.*up to \d+ variables"):
+            setting.prompt(Formula.of([range(1, 31)]))
+
+
+@pytest.mark.parametrize(("name", "style"), SETTINGS)
+def test_the_saved_tokenizers_are_in_step(name, style):
+    saved = AutoTokenizer.from_pretrained(Path(__file__).parents[2] / "tokenizer" / f"{name}-{style}")
+    setting = Setting(name, style)
+    assert saved.get_vocab() == setting.new_tokenizer().get_vocab(), "run `make tokenizers`"
+    problem = setting.problems.paper_problem(Random(0), 3)
+    words = setting.prompt(problem) + setting.completion(problem)
+    assert saved.convert_ids_to_tokens(saved(" ".join(words[1:]))["input_ids"]) == words

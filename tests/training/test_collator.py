@@ -1,0 +1,178 @@
+import copy
+import json
+from random import Random
+
+import pytest
+import torch
+from generation.naive import random_trace
+from per_sequence import gradient, per_sequence_loss
+from tiny import END, FAMILIES, MARKERS, tiny_model
+from transformers import Qwen2MoeConfig, Qwen2MoeForCausalLM, Trainer, TrainingArguments
+
+from pencil_hf import PencilCollator
+from pencil_hf.training import attention
+from pencil_hf.training.packing import cut_into_windows
+
+CALL, SEP, RETURN = MARKERS
+# The stock loss is computed in float32 whatever the model's type.
+CLOSE = {"atol": 2e-6, "rtol": 1e-5, "check_dtype": False}
+
+
+class MarkersOnly:
+    """As much of a tokenizer as the collator needs."""
+
+    init_kwargs = {}
+    ids = {"[CALL]": CALL, "[SEP]": SEP, "[RETURN]": RETURN}
+
+    def convert_tokens_to_ids(self, tokens):
+        return [self.ids[token] for token in tokens]
+
+    def convert_ids_to_tokens(self, index):
+        return {value: key for key, value in self.ids.items()}[index]
+
+
+def example(prompt, trace):
+    return {"input_ids": prompt + trace, "labels": [-100] * len(prompt) + trace}
+
+
+def examples(seed=0):
+    rng = Random(seed)
+    return [
+        example([4, 5], [CALL, SEP, RETURN, CALL, CALL, 6, SEP, RETURN, SEP, RETURN, END]),  # empty T and A
+        example([CALL, 7], [8, SEP, CALL, 9, RETURN, SEP, 5, RETURN, END]),  # empty C, a tail call
+        example([CALL, 4, SEP, 5, RETURN, 6], [CALL, 7, SEP, 8, RETURN, END]),  # a worked example in the prompt
+        example([9], [END]),
+        example([4, 5, 6], random_trace(rng, 150)),
+    ]
+
+
+def windows(rows, size):
+    return [cut for row in rows for cut in cut_into_windows(*row.values(), MARKERS, window=size, max_context=None)]
+
+
+def packed_loss(model, rows):
+    return model(**PencilCollator(MarkersOnly(), model=model)(rows)).loss
+
+
+@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_loss_and_gradient_equal_one_row_per_reduced_sequence(family, implementation, tmp_path):
+    model = tiny_model(family, attention=implementation, **no_dropout(family))
+    loss = per_sequence_loss(model, examples(), MARKERS)
+    expected = gradient(model, loss)
+    for rows in (examples(), windows(examples(), 7)):
+        packed = packed_loss(model, rows)
+        torch.testing.assert_close(packed, loss, **CLOSE)
+        torch.testing.assert_close(gradient(model, packed), expected, **CLOSE)
+
+    # One step of plain descent at rate 1 moves the weights by the gradient.
+    before = torch.nn.utils.parameters_to_vector(model.parameters()).detach().clone()
+    rows = windows(examples(), 40)
+    arguments = TrainingArguments(
+        tmp_path,
+        max_steps=1,
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=len(rows),
+        gradient_checkpointing=True,
+        optim="sgd",
+        learning_rate=1.0,
+        lr_scheduler_type="constant",
+        max_grad_norm=0,
+        save_strategy="no",
+        use_cpu=True,
+        disable_tqdm=True,
+    )
+    Trainer(model, arguments, train_dataset=rows, data_collator=PencilCollator(MarkersOnly(), model=model)).train()
+    torch.testing.assert_close(before - torch.nn.utils.parameters_to_vector(model.parameters()), expected, **CLOSE)
+
+
+def no_dropout(family):
+    return {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0} if family == "gpt2" else {}
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_unsupervised_stretches_inside_a_trace(seed):
+    rng, model = Random(seed), tiny_model("llama")
+    row = example([4, 5], random_trace(rng, 60))
+    row["labels"][3:-1] = [label if rng.random() < 0.5 else -100 for label in row["labels"][3:-1]]
+    expected = per_sequence_loss(model, [row], MARKERS)
+    torch.testing.assert_close(packed_loss(model, windows([row], rng.randint(1, 5))), expected, **CLOSE)
+
+
+def test_a_sliding_window_that_the_model_applies_only_through_its_mask():
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = Qwen2MoeConfig(
+        **sizes, vocab_size=16, intermediate_size=16, mlp_only_layers=[0, 1], use_sliding_window=True, sliding_window=4
+    )
+    config.initializer_range = 0.3
+    model = Qwen2MoeForCausalLM(config).double().eval()
+    expected = per_sequence_loss(model, examples(), MARKERS)
+    torch.testing.assert_close(packed_loss(model, examples()), expected, **CLOSE)
+
+
+@pytest.mark.parametrize("window", [None, 5])
+def test_the_gpu_mask_lists_every_visible_pair(window):
+    batch = PencilCollator(MarkersOnly(), model=tiny_model("gpt2"))(examples() * 2)
+    erased_at = batch["attention_mask"][0, 0, :, 0]
+    mask, index, positions = (
+        attention._flex_mask(erased_at, window),
+        torch.arange(len(erased_at)),
+        batch["position_ids"],
+    )
+    visible = (index <= index[:, None]) & (index[:, None] < erased_at)
+    if window:
+        visible &= positions.T - positions < window
+    tiles = mask.to_dense()[0, 0].bool()[index // attention.BLOCK][:, index // attention.BLOCK]
+    assert torch.equal(tiles & mask.mask_mod(0, 0, index[:, None], index), visible)
+    assert not tiles[-1, 0]
+
+
+def test_attention_work_grows_linearly_with_the_trace():
+    def scores(repeats):
+        row = example([4] * 20, [CALL, *[5] * 30, SEP, RETURN] * repeats + [END])
+        erased_at = PencilCollator(MarkersOnly(), model=tiny_model("gpt2"))([row])["attention_mask"][0, 0, :, 0]
+        return sum(bias.numel() for bias in attention._blocks(erased_at, None, torch.float32).biases)
+
+    assert scores(400) < 11 * scores(40)
+
+
+@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
+def test_the_model_stays_stock_for_other_inputs_and_when_saved(implementation, tmp_path):
+    model = tiny_model("mistral", attention=implementation, dtype=torch.float32)
+    inputs = {"input_ids": torch.arange(4, 16).view(1, -1), "attention_mask": torch.tensor([[0, 0] + [1] * 10])}
+    before = model(**inputs).logits
+    PencilCollator(MarkersOnly(), model=model)
+    torch.testing.assert_close(model(**inputs).logits[:, 2:], before[:, 2:])
+    model.save_pretrained(tmp_path)
+    assert "pencil_over" not in json.dumps(json.loads((tmp_path / "config.json").read_text()))
+
+
+@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
+def test_a_model_that_the_collator_was_not_given_fails_loudly(implementation):
+    model = tiny_model("llama", attention=implementation)
+    batch = PencilCollator(MarkersOnly(), model=copy.deepcopy(model))(examples())
+    with pytest.raises(RuntimeError):
+        model(**batch)
+
+
+def test_a_model_with_its_own_attention_is_refused(monkeypatch):
+    model = tiny_model("gpt2")
+    monkeypatch.setattr(model, "_can_set_attn_implementation", lambda: False)
+    with pytest.raises(NotImplementedError, match="AttentionInterface"):
+        PencilCollator(MarkersOnly(), model=model)
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        (example([4], [5, RETURN, END]), r"\[RETURN\] at token 2 has no"),
+        (example([4], [SEP, CALL, RETURN]), r"\[RETURN\] at token 3 has no"),
+        (example([CALL], [SEP, RETURN, END]), "no token to predict from"),
+        (example([4], [5] * 16 + [END]), "reaches 17 tokens.*at most 16"),
+        (example([4, 5], []), "nothing to learn"),
+    ],
+)
+def test_a_malformed_trace_is_reported_with_its_row(row, cause):
+    collator = PencilCollator(MarkersOnly(), model=tiny_model("llama", context=16))
+    with pytest.raises(ValueError, match=f"Row 1 .*{cause}"):
+        collator([example([4], [5] * 15 + [END]), row])
