@@ -1,0 +1,173 @@
+"""Training cells: packed rows against one padded row for each reduced sequence, and the cost of longer traces."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from random import Random
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from pencil_hf import PencilCollator
+from pencil_hf.tasks.setting import Setting
+from pencil_hf.training.packing import UNSUPERVISED, cut_into_windows
+
+from .report import Result
+from .timing import Timing, dtype_name, now, quickest_dtype
+from .workloads import Bench, Job, describe, evenly, solved_problems
+
+Example = dict[str, list[int]]
+Collator = Callable[[list[Example]], dict[str, torch.Tensor]]
+WINDOW = 2048  # the default of tokenize_traces
+ROWS_PER_STEP = {"cpu": 4, "cuda": 32}
+
+
+def _example(context: list[int], written: list[int]) -> Example:
+    return {"input_ids": context + written, "labels": [UNSUPERVISED] * len(context) + written}
+
+
+def windows(job: Job) -> list[Example]:
+    """The rows that `tokenize_traces` makes."""
+    examples = map(_example, job.prompts, job.traces)
+    cuts = (cut_into_windows(**each, markers=job.markers, window=WINDOW, max_context=None) for each in examples)
+    return [window for cut in cuts for window in cut]
+
+
+def reduced_sequences(job: Job) -> list[Example]:
+    """The paper's rows."""
+    return [_example(*span) for span in job.spans()]
+
+
+def pad_rows(examples: list[Example]) -> dict[str, torch.Tensor]:
+    """Pads on the right, where no real token looks. With no mask the stock model takes its quickest attention."""
+    return {
+        name: pad_sequence([torch.tensor(each[name]) for each in examples], batch_first=True, padding_value=filler)
+        for name, filler in (("input_ids", 0), ("labels", UNSUPERVISED))
+    }
+
+
+def supervised(examples: list[Example]) -> int:
+    return sum(len(each["labels"]) - each["labels"].count(UNSUPERVISED) for each in examples)
+
+
+def on_device(batch: dict[str, torch.Tensor], model: Any) -> dict[str, torch.Tensor]:
+    return {name: tensor.to(model.device) for name, tensor in batch.items()}
+
+
+def _step(model: Any, collate: Collator, examples: list[Example]) -> None:
+    """Collation, forward and backward, on float32 weights and under autocast where that is quicker."""
+    device = model.device.type
+    with torch.autocast(device, torch.bfloat16, enabled=quickest_dtype(device) == torch.bfloat16):
+        loss = model(**on_device(collate(examples), model), use_cache=False).loss
+    loss.backward()
+    model.zero_grad()
+
+
+def _seconds(model: Any, collate: Collator, steps: list[list[Example]]) -> float:
+    # Libraries set up their kernels in the first step. On a GPU that may happen again for a second shape.
+    for examples in [steps[0][:1]] if model.device.type == "cpu" else steps:
+        _step(model, collate, examples)
+    start = now()
+    for examples in steps:
+        _step(model, collate, examples)
+    return now() - start
+
+
+def _in_steps(examples: list[Example], size: int) -> list[list[Example]]:
+    return [examples[first : first + size] for first in range(0, len(examples), size)]
+
+
+def _inputs(collate: Collator, steps: list[list[Example]]) -> int:
+    return sum(collate(examples)["input_ids"].numel() for examples in steps)
+
+
+def _time_epoch(model: Any, collate: Collator, examples: list[Example], sampled_steps: int) -> Timing:
+    """One shuffled epoch, estimated from steps that are evenly spread from the smallest to the largest."""
+    shuffled = Random(0).sample(examples, len(examples))
+    steps = _in_steps(shuffled, ROWS_PER_STEP[model.device.type])
+    steps.sort(key=lambda step: _inputs(collate, [step]))
+    sample = evenly(steps, sampled_steps)
+    inputs, tokens = _inputs(collate, steps), supervised(examples)
+    seconds = _seconds(model, collate, sample) * inputs / _inputs(collate, sample)
+    settings = {"dtype": dtype_name(quickest_dtype(model.device.type)), "steps": len(steps), "timed_steps": len(sample)}
+    unpadded = sum(len(each["input_ids"]) for each in examples)
+    return Timing(tokens / seconds, {**settings, "inputs": inputs, "unpadded_row_tokens": unpadded})
+
+
+@dataclass(frozen=True)
+class TrainingCell:
+    """Supervised tokens a second on the paper's traces of `problems` problems."""
+
+    name: str
+    shape: str
+    task: str
+    size: int
+    steps: int
+    problems: int = 16
+
+    def run(self, bench: Bench) -> Result:
+        setting = Setting(self.task, "paper")
+        model = bench.random_model(self.shape, setting, torch.float32).train()
+        problems, steps = (self.problems, self.steps) if bench.device == "cpu" else (4 * self.problems, 8 * self.steps)
+        job = Job(model.config, *solved_problems(setting, self.size, problems))
+        # The peer goes first, while the model is still the stock one.
+        stock = _time_epoch(model, pad_rows, reduced_sequences(job), steps + 1)
+        ours = _time_epoch(model, PencilCollator(setting.new_tokenizer(), model), windows(job), steps)
+        inputs = " against ".join(f"{each.settings['inputs'] / job.tokens:.1f}" for each in (ours, stock))
+        return Result(
+            self.name,
+            f"{describe(setting, self.size)}, {problems} traces",
+            job.tokens,
+            timings={"ours": ours, "stock": stock},
+            targets={"stock": 12},
+            notes=[f"{inputs} inputs a supervised token"],
+        )
+
+
+@dataclass(frozen=True)
+class ScalingCell:
+    """Time and memory for `tokens` tokens from the middle of a long trace, and for ten times as many."""
+
+    name: str
+    shape: str
+    tokens: int
+    size: int = 10
+
+    def run(self, bench: Bench) -> Result:
+        setting = Setting("qbf", "paper")
+        model = bench.random_model(self.shape, setting, torch.float32).train()
+        collate = PencilCollator(setting.new_tokenizer(), model)
+        prompt, trace = max(zip(*solved_problems(setting, self.size, 64), strict=True), key=lambda each: len(each[1]))
+        if len(trace) < 10 * self.tokens:
+            raise ValueError(f"the longest trace has {len(trace):,} tokens, not {10 * self.tokens:,}")
+        whole = Job(model.config, [prompt], [trace])
+
+        costs = []
+        for length in (10 * self.tokens, self.tokens):
+            steps = _in_steps(windows(whole.one_stretch_each(length)), 1)
+            seconds = _seconds(model, collate, steps)
+            costs.append((seconds, max(_activation_bytes(model, collate, step) for step in steps)))
+        (long_seconds, long_bytes), (short_seconds, short_bytes) = costs
+        figures = {"time_ratio": long_seconds / short_seconds, "memory_ratio": long_bytes / short_bytes}
+        return Result(
+            self.name,
+            f"{describe(setting, self.size)}, against {self.tokens:,} tokens",
+            10 * self.tokens,
+            timings={"ours": Timing(10 * self.tokens / long_seconds, {"rows_per_step": 1})},
+            figures={**figures, "activation_bytes": long_bytes},
+            notes=["10x the tokens: {time_ratio:.1f}x the time, {memory_ratio:.2f}x the memory".format(**figures)],
+        )
+
+
+def _activation_bytes(model: Any, collate: Collator, examples: list[Example]) -> int:
+    """All that a step keeps for its backward pass, apart from the weights."""
+    kept = {}
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        _step(model, collate, examples)
+    weights = {weight.untyped_storage().data_ptr() for weight in model.parameters()}
+    return sum(size for address, size in kept.items() if address not in weights)
