@@ -35,13 +35,16 @@ def view(
     if output.exists() and not overwrite:
         raise ValueError(f"{output} already exists; choose another --output, or give --overwrite")
 
+    from ..viewer.page import MAX_TOKENS
+
+    if budget > MAX_TOKENS:
+        raise ValueError(f"--max-tokens is {budget:,}, but a page holds up to {MAX_TOKENS:,}")
     hide_loading_bars()
-    if not holds_traces:
-        page = _solve(file, model, budget)
-    elif model:
-        page = _continue_record(_record(file, row or 0), model, budget, f"{file.name}, row {row or 0}")
+    if holds_traces:
+        record, title = _record(file, row or 0), f"{file.name}, row {row or 0}"
+        page = _continue_record(record, model, budget, title) if model else _play_record(record, title)
     else:
-        page = _play_record(_record(file, row or 0), f"{file.name}, row {row or 0}")
+        page = _solve(file, model, budget)
     page.save(output, overwrite=overwrite)
     print(json.dumps({"file": str(file), "output": str(output)}) if as_json else f"Wrote {output}")
 

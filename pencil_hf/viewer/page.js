@@ -6,7 +6,7 @@ const ROW_HEIGHT = 24;
 const MAX_INDENT = 12;
 const LABEL_TOKENS = 40;
 const LEAD_IN_TOKENS = 6;
-const CONTEXT_TOKENS = 4000;
+const CONTEXT_TOKENS = 3000;
 
 const byId = (id) => document.getElementById(id);
 const format = new Intl.NumberFormat("en").format;
@@ -59,13 +59,13 @@ const inAnswer = new Uint8Array(total);
 for (const call of returned) inAnswer.fill(1, call.sep + 1, call.ret);
 const departingCall = calls.findLast((call) => call.start <= departure && departure <= call.end);
 
-// On one line, the first tokens of start..stop that `keep` accepts.
+// The first tokens of start..stop that `keep` accepts.
 function excerpt(start, stop, keep = () => true) {
   const pieces = [];
   for (let index = start; index < stop && pieces.length < LABEL_TOKENS; index++) {
     if (keep(index)) pieces.push(textAt(index));
   }
-  return oneLine(pieces.join(""));
+  return pieces.join("");
 }
 const oneLine = (text) => text.replaceAll("\n", "↵").replaceAll("\t", " ");
 
@@ -153,19 +153,21 @@ function drawContext(limit = CONTEXT_TOKENS) {
   }
 
   // A block for each call, and in it a span for each stretch of one kind.
-  let block, span;
-  let depth = 0;
+  const stretches = [];
   for (const index of shown.reverse()) {
-    const opensCall = markerAt(index) === "call";
-    if (!block || opensCall) {
-      block = content.appendChild(element("div", opensCall ? "block called" : "block"));
-      if (opensCall) block.style.setProperty("--depth", Math.min(depth++, MAX_INDENT));
-      span = null;
-    }
     const kind = kindOf(index, newest) + (index === newest ? " newest" : "");
-    if (span?.kind !== kind) span = { kind, text: block.appendChild(element("span", kind, "")).firstChild };
-    const opensBlock = block.childNodes.length === 1 && !span.text.length;
-    span.text.appendData(opensBlock ? textAt(index).replace(/^ /, "") : textAt(index));
+    const opensCall = markerAt(index) === "call";
+    if (opensCall || kind !== stretches.at(-1)?.kind) stretches.push({ kind, opensCall, text: "" });
+    stretches.at(-1).text += textAt(index);
+  }
+  let block = null;
+  let depth = 0;
+  for (const { kind, opensCall, text } of stretches) {
+    const space = text.startsWith(" ") ? " " : "";
+    if (opensCall || !block) block = content.appendChild(element("div", opensCall ? "block called" : "block"));
+    else block.append(space);
+    if (opensCall) block.style.setProperty("--depth", Math.min(depth++, MAX_INDENT));
+    block.append(element("span", kind, text.slice(space.length)));
   }
   byId("context").replaceChildren(content);
   byId("context").scrollTop = limit === Infinity ? 0 : byId("context").scrollHeight;
@@ -219,8 +221,8 @@ function drawRow(call, place, indent) {
   while (stop < Math.min(total, call.start + LABEL_TOKENS) && !markerAt(stop)) stop++;
   const answer = call.ret === null ? "" : excerpt(call.sep + 1, call.ret, (index) => erasedAt[index] > call.ret);
   const toggle = element("span", "toggle", call.hasChildren ? (isExpanded(call) ? "▾" : "▸") : "");
-  const label = element("span", "label", excerpt(call.start + 1, stop).trim() || textAt(call.start).trim());
-  const result = element("span", "result", call.ret === null ? "no return" : `→ ${answer.trim()}`);
+  const label = element("span", "label", oneLine(excerpt(call.start + 1, stop).trim()) || textAt(call.start).trim());
+  const result = element("span", "result", call.ret === null ? "no return" : `→ ${oneLine(answer.trim())}`);
   const size = element("span", "size", format(Math.min(call.end + 1, total) - call.start));
   const row = element("div", "row", toggle, label, result, size);
   row.classList.toggle("open", isOpen(call));
@@ -228,7 +230,7 @@ function drawRow(call, place, indent) {
   row.classList.toggle("future", call.start >= promptLength + step);
   row.classList.toggle("departs", call === departingCall);
   row.style.cssText = `top: ${place * ROW_HEIGHT}px; --depth: ${Math.min(indent, MAX_INDENT)}`;
-  row.title = `${label.textContent}\n${result.textContent}`;
+  row.title = `${label.textContent}\n${result.textContent}\n${size.textContent} tokens`;
   row.onclick = ({ target }) => {
     if (target === toggle && call.hasChildren) {
       toggled.set(call, !isExpanded(call));
@@ -256,9 +258,9 @@ function drawComparison() {
     departure < total
       ? `Departs from the solver at token ${format(departureStep())}`
       : `Agrees with the solver, but stops after token ${format(steps)}`;
-  const leadIn = excerpt(Math.max(departure - LEAD_IN_TOKENS, 0), departure);
+  const leadIn = oneLine(excerpt(Math.max(departure - LEAD_IN_TOKENS, 0), departure));
   const show = (id, first, rest) => byId(id).append("…", leadIn, element("b", "", oneLine(first ?? " (ends)")), rest);
-  show("ours", departure < total ? textAt(departure) : null, excerpt(departure + 1, total));
+  show("ours", departure < total ? textAt(departure) : null, oneLine(excerpt(departure + 1, total)));
   show("theirs", reference.instead[0], oneLine(reference.instead.slice(1).join("")));
   byId("versions").hidden = byId("jump").hidden = false;
   byId("jump").onclick = () => seek(departureStep());
@@ -331,7 +333,7 @@ byId("generated").textContent = format(steps);
 byId("reductions").textContent = format(returned.length);
 byId("peak").textContent = format(peak);
 byId("saving").textContent = `${(total / Math.max(peak, 1)).toFixed(total < 100 * peak ? 1 : 0)}×`;
-byId("saving").title = `Chain of thought would need a context of ${format(total)} tokens`;
+byId("cot-peak").textContent = format(total);
 byId("call-count").textContent = `${format(calls.length)} ${calls.length === 1 ? "call" : "calls"}`;
 byId("step").max = steps;
 byId("log").checked = total > 20 * peak;

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
     Tokens = str | Sequence[int] | torch.Tensor
 
-MAX_TOKENS = 10_000_000
+MAX_TOKENS = 2_000_000
 # How much of the solver's trace is shown from the departure on.
 REFERENCE_TOKENS = 40
 
@@ -79,7 +79,8 @@ def view(
     prompt_ids, trace_ids = _ids(tokenizer, "prompt", prompt), _ids(tokenizer, "trace", trace)
     pad = tokenizer.pad_token_id
     # Where the pad token is also the start token, one of them is no padding.
-    if prompt_ids[: 1 + (pad == tokenizer.bos_token_id)] in ([pad], [pad, pad]) and len(prompt_ids) > 1:
+    padding = [pad, pad] if pad == tokenizer.bos_token_id else [pad]
+    if prompt_ids[: len(padding)] == padding:
         raise ValueError("The prompt starts with padding. Give input_ids[row][attention_mask[row] == 1].")
     if len(trace_ids) > MAX_TOKENS:
         raise ValueError(f"The trace has {len(trace_ids):,} tokens; a page holds up to {MAX_TOKENS:,}.")

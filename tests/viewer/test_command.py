@@ -1,0 +1,110 @@
+"""`pencil view`."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from tiny_text import plain_model
+from typer.testing import CliRunner
+
+from pencil_hf import enable_pencil
+from pencil_hf.cli import app
+from pencil_hf.solving import Solver
+from pencil_hf.tasks.setting import Setting
+
+FORMULA = "p cnf 2 2\n1 2 0\n-1 0\n"
+
+
+@pytest.fixture(autouse=True)
+def in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("a.cnf").write_text(FORMULA)
+    Path("a.jsonl").write_text('{"prompt": "6 x 7", "completion": "[CALL] sum[SEP] 42[RETURN]"}\n')
+
+
+@pytest.fixture(scope="module")
+def untrained(tmp_path_factory):
+    setting, folder = Setting("sat"), tmp_path_factory.mktemp("model")
+    tokenizer = setting.new_tokenizer()
+    model = plain_model(tokenizer, "gpt2", dtype=torch.float32)
+    enable_pencil(model, tokenizer)
+    model.config.pencil_task = setting.to_config()
+    model.save_pretrained(folder)
+    return folder
+
+
+def invoke(*arguments):
+    return CliRunner().invoke(app, ["view", *map(str, arguments)], catch_exceptions=False)
+
+
+def embedded(path):
+    """The run in a page, and its words."""
+    run = json.loads(re.search('id="run">(.*?)</script>', Path(path).read_text(encoding="utf-8"))[1])
+    return run, [run["words"][token][0].strip(" ") for token in run["tokens"]]
+
+
+def test_an_untrained_model_departs_and_gives_no_answer(untrained):
+    result = invoke("a.cnf", "--model", untrained, "--max-tokens", 9, "--json")
+    assert json.loads(result.stdout) == {"file": "a.cnf", "output": "a.html"}
+    solver = Solver.load(untrained)
+    problem = solver.setting.problems.read(Path("a.cnf"))
+    (own,) = solver.run([problem], budget=9, trace=True)
+    run, words = embedded("a.html")
+    assert words == solver.tokenizer.convert_ids_to_tokens(own.prompt_ids + own.trace)
+    assert run["reference"]["agreed"] == 0
+    assert [word.strip() for word in run["reference"]["instead"]] == solver.setting.completion(problem)[:40]
+    assert "No answer: the model used up" in Path("a.html").read_text(encoding="utf-8")
+
+    # The same problem as a record: the model runs on its prompt.
+    prompt, completion = solver.setting.prompt(problem)[1:], solver.setting.completion(problem)
+    Path("b.jsonl").write_text(json.dumps({"prompt": " ".join(prompt), "completion": " ".join(completion)}))
+    invoke("b.jsonl", "--model", untrained, "--max-tokens", 9)
+    assert embedded("b.html")[0] == run
+
+
+def test_a_record_plays_as_written():
+    assert invoke("a.jsonl").stdout == "Wrote a.html\n"
+    run, words = embedded("a.html")
+    assert " ".join(words) == "<|startoftext|> 6 x 7 [CALL] sum [SEP] 42 [RETURN] <|endoftext|>"
+    assert (run["calls"], "reference" in run) == ([[4, 6, 8, 0]], False)
+
+
+@pytest.mark.parametrize("task", ["sat", "qbf", "puzzle"])
+def test_the_papers_records(corpus, task):
+    path = corpus / "paper" / f"{task}_traces.jsonl"
+    record = json.loads(path.read_text(encoding="utf-8").splitlines()[2])
+    invoke(path, "--row", 2)
+    run, words = embedded(f"{task}_traces-2.html")
+    assert (len(words), len(run["calls"])) == (record["tokens"], record["reductions"])
+
+
+def test_a_page_is_replaced_only_when_asked():
+    Path("a.html").write_text("mine")
+    assert "already exists" in invoke("a.jsonl").stderr
+    assert Path("a.html").read_text() == "mine"
+    assert invoke("a.jsonl", "--overwrite").exit_code == 0
+    assert embedded("a.html")[1][1] == "6"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("missing.cnf", "No such file"),
+        ("a.cnf --row 1", "one problem"),
+        ("a.jsonl --row 1", "has no row 1"),
+        ("a.jsonl --output a.jsonl --overwrite", "cannot write a page"),
+        ("a.cnf --output missing/a.html", "cannot write a page"),
+        ("a.cnf --max-tokens 2000001", "holds up to"),
+        ("cut.cnf", "cut.cnf: "),
+        ("a.qdimacs --model MODEL", "the model is for sat"),
+        ("a.jsonl --model MODEL", "not in its vocabulary"),
+    ],
+)
+def test_errors_name_their_cause(untrained, arguments, cause):
+    Path("cut.cnf").write_text(FORMULA[:-3])
+    Path("a.qdimacs").write_text("p cnf 1 1\ne 1 0\n1 0\n")
+    result = invoke(*[untrained if word == "MODEL" else word for word in arguments.split()])
+    assert (result.exit_code, cause in result.stderr) == (1, True), result.stderr
+    assert not list(Path().glob("*.html"))
