@@ -1,4 +1,4 @@
-"""Two CPU kernels for passes of a few tokens a row: a linear layer, and attention over each row's own keys.
+"""CPU kernels for passes of a few tokens a row: a linear layer, a layer norm, and attention over each row's keys.
 
 PyTorch's are made for many tokens, and its attention needs one call for each length. The source is a string because
 the Hub loads only Python files. The compiler is given TILE, SIZE (of a head) and PACK (numbers in 32 bits).
@@ -30,6 +30,7 @@ typedef VECTOR(uint32_t) words;
 #if PACK == 1
 typedef float number;
 INLINE floats dot(floats sum, words a, words b) { return sum + (floats)a * (floats)b; }
+INLINE floats load(const number *from) { return *(const floats *)from; }
 INLINE void store(number *to, floats x) { *(floats *)to = x; }
 #else
 typedef uint16_t number;
@@ -42,12 +43,19 @@ INLINE floats dot(floats sum, words a, words b) {
     return sum + (floats)(a << 16) * (floats)(b << 16) + (floats)(a & 0xffff0000) * (floats)(b & 0xffff0000);
 #endif
 }
+INLINE floats load(const number *from) { return (floats)(__builtin_convertvector(*(numbers *)from, words) << 16); }
 INLINE void store(number *to, floats x) {
     *(numbers *)to = __builtin_convertvector(((words)x + 0x8000) >> 16, numbers);
 }
 #endif
 
 INLINE floats choose(words mask, floats a, floats b) { return (floats)((words)a & mask | (words)b & ~mask); }
+
+INLINE float total(floats x) {
+    float sum = 0;
+    UNROLL for (int lane = 0; lane < LANES; lane += 4) sum += (x[lane] + x[lane + 1]) + (x[lane + 2] + x[lane + 3]);
+    return sum;
+}
 
 /* 2^x for x <= 0 to float32's precision, and exactly 0 far below that. */
 INLINE floats power_of_two(floats x) {
@@ -79,7 +87,14 @@ INLINE floats gelu(floats x) {
     return choose((words)(z > 0), x, x * small) / (1 + small);
 }
 
-typedef struct { number *out, *x, *weights; float *bias; long tokens, inputs, outputs, gelu, threads; } linear_call;
+INLINE floats relu(floats x) { return choose((words)(x < 0), (floats){0}, x); }
+
+enum { GELU = 1, RELU = 2 };
+typedef struct {
+    number *out, *x, *weights;
+    float *bias;
+    long tokens, inputs, outputs, activation, threads;
+} linear_call;
 
 /* The weights are packed as [outputs / TILE][inputs / PACK][TILE][PACK], so that a tile is read in order. */
 void linear(const linear_call *c) {
@@ -99,11 +114,26 @@ void linear(const linear_call *c) {
                     number *to = tile + TILE > c->outputs ? spare : out;
                     for (int j = 0; j < TILE; j += LANES) {
                         floats sum = *(floats *)(sums[q] + j) + *(floats *)(c->bias + tile + j);
-                        store(to + j, c->gelu ? gelu(sum) : sum);
+                        store(to + j, c->activation == GELU ? gelu(sum) : c->activation == RELU ? relu(sum) : sum);
                     }
                     if (to == spare) memcpy(out, spare, (c->outputs - tile) * sizeof(number));
                 }
             }
+    }
+}
+
+typedef struct { number *out, *x, *weight, *bias; long tokens, width; double epsilon; } norm_call;
+
+void layer_norm(const norm_call *c) {
+    for (long row = 0; row < c->tokens * c->width; row += c->width) {
+        const number *x = c->x + row;
+        floats sums = {0}, squares = {0};
+        for (long j = 0; j < c->width; j += LANES) sums += load(x + j);
+        float mean = total(sums) / c->width;
+        for (long j = 0; j < c->width; j += LANES) squares += (load(x + j) - mean) * (load(x + j) - mean);
+        float scale = 1 / __builtin_sqrtf(total(squares) / c->width + (float)c->epsilon);
+        for (long j = 0; j < c->width; j += LANES)
+            store(c->out + row + j, (load(x + j) - mean) * scale * load(c->weight + j) + load(c->bias + j));
     }
 }
 
@@ -116,15 +146,14 @@ INLINE float weigh(float *scores, long length, long first, long last, float scal
         floats next = *(floats *)(scores + j);
         tops = choose((words)(next > tops), next, tops);
     }
-    float top = tops[0], sum = 0;
+    float top = tops[0];
     UNROLL for (int lane = 1; lane < LANES; lane++) top = tops[lane] > top ? tops[lane] : top;
     for (long j = 0; j < length; j += LANES) {
         floats weights = power_of_two((*(floats *)(scores + j) - top) * scale);
         store((number *)scores + j, weights);
         sums += weights;
     }
-    UNROLL for (int lane = 0; lane < LANES; lane++) sum += sums[lane];
-    return sum;
+    return total(sums);
 }
 
 typedef struct { long slot, start, first, count; } segment;

@@ -1,4 +1,4 @@
-"""A model's twin for flat passes: the same forward code and weights, with our attention and linear layers.
+"""A model's twin for flat passes: the same forward code and weights, with our attention and kernels.
 
 The model itself is left alone, so its attention setting and training mode do not matter, and other threads may use it.
 """
@@ -11,9 +11,7 @@ from torch import nn
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
-from .kernels import PackedLinear
-
-TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh")
+from .kernels import ACTIVATIONS, KernelLayerNorm, PackedLinear
 
 
 def make_twin(model: Any, attention: str, kernels: CDLL | None) -> Any:
@@ -47,11 +45,15 @@ def _stand_ins(parent: Any, config: Any, kernels: CDLL | None) -> dict[str, Any]
     for name, child in children.items():
         if type(child) is NewGELUActivation:
             stand_ins.setdefault(name, nn.GELU("tanh"))
+        elif kernels and type(child) is nn.LayerNorm and KernelLayerNorm.suits(child):
+            stand_ins[name] = KernelLayerNorm(kernels, child)
         elif kernels and type(child) in (nn.Linear, Conv1D):
             weight = child.weight.T if type(child) is Conv1D else child.weight
-            is_before_gelu = type(parent).__name__ == "GPT2MLP" and name == "c_fc" and "act" in children
-            fuses = is_before_gelu and config.activation_function in TANH_GELUS
-            if weight.shape[1] % 2 == 0:
-                stand_ins[name] = PackedLinear(kernels, weight.detach(), child.bias, gelu=fuses)
-                stand_ins |= {"act": nn.Identity()} if fuses else {}
+            if weight.shape[1] % 2:  # bfloat16 is packed in pairs
+                continue
+            activation = None
+            feeds_activation = type(parent).__name__ == "GPT2MLP" and name == "c_fc" and "act" in children
+            if feeds_activation and config.activation_function in ACTIVATIONS:
+                activation, stand_ins["act"] = config.activation_function, nn.Identity()
+            stand_ins[name] = PackedLinear(kernels, weight.detach(), child.bias, activation)
     return stand_ins

@@ -103,9 +103,9 @@ def stock_model(model_type, dtype, **settings):
     config.pencil = MARKERS.to_config()
     torch.manual_seed(0)
     model = hf.AutoModelForCausalLM.from_config(config).to(dtype).eval()
-    for name, parameter in model.named_parameters():
-        if name.endswith("bias"):
-            torch.nn.init.normal_(parameter, std=0.1)
+    for parameter in model.parameters():
+        if parameter.ndim == 1:  # Biases and norms start as zeros and ones, which would hide their misuse.
+            parameter.data += 0.1 * torch.randn_like(parameter)
     attach_generate(model)
     return model
 
@@ -122,6 +122,12 @@ def test_kernels_and_tapes_give_the_stock_logits(model_type, passes):
     assert runner.tapes and all(tape.is_playable for tape, _, _ in runner.tapes.values())
     if not runner.kernels:
         pytest.skip("There is no C compiler, so only the tapes were checked.")
+
+
+@pytest.mark.parametrize("activation", ["relu", "gelu"])
+def test_other_activations_give_the_stock_logits(activation):
+    model = stock_model("gpt2", torch.float32, activation_function=activation)
+    assert_logits_are_fresh(model, long_scripts(), 1e-4, every=7)
 
 
 @pytest.mark.parametrize("model_type", ["gpt2", "mistral"])

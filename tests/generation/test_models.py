@@ -13,6 +13,7 @@ from tiny import END, tiny_model
 from pencil_hf import PencilCache, PencilGenerationMixin
 from pencil_hf.generation.mixin import attach_generate, generate
 from pencil_hf.generation.support import check_architecture
+from pencil_hf.training.attention import use_packed_attention
 
 SCRIPTS = {(4,): [CALL, 6, 7, SEP, 8, RETURN] * 6 + [END], (5, 6, CALL): [SEP, 9, 9, RETURN, END]}
 
@@ -47,17 +48,19 @@ def test_changed_weights_take_effect_in_the_next_call():
         model.transformer.h[0].mlp.c_fc.weight.data.neg_()
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_a_model_in_training_is_exact_and_left_as_it_was(family, layout):
     model = pencil_model(family, use_cache=False, attention_dropout=0.5)
     reference = copy.deepcopy(model)
+    use_packed_attention(model)
     model.gradient_checkpointing_enable()
     model.train()
     model.get_input_embeddings().eval()
     modes = [module.training for module in model.modules()]
     assert_logits_are_fresh(model, SCRIPTS, 1e-9, reference)
     assert [module.training for module in model.modules()] == modes
-    assert (model.config._attn_implementation, model.config.use_cache) == ("sdpa", False)
+    assert (model.config._attn_implementation, model.config.use_cache) == ("pencil_over_sdpa", False)
     model(torch.tensor([[4, 5]]), labels=torch.tensor([[4, 5]])).loss.backward()
 
 
