@@ -22,7 +22,7 @@ from pencil_hf.generation.row import Limits, Row
 from pencil_hf.tasks.setting import Setting
 
 ROOT = Path(__file__).parents[1]
-JUMPS = 300
+JUMPS = 200
 NEXT_PAINT = "() => new Promise(done => requestAnimationFrame(() => setTimeout(done)))"
 # One jump of the slider in each frame, as when it is dragged faster than the screen refreshes.
 SCRUB = """async (count) => {
@@ -77,27 +77,30 @@ def page(tokens: int = 150_000, repeats: int = 5) -> None:
 
 
 def _report(browser: Any, path: Path, repeats: int) -> None:
-    openings = []
-    for _ in range(repeats):
+    devtools = browser.new_browser_cdp_session()
+
+    def cpu_seconds() -> float:
+        """Of all Chromium's processes. Unlike the clock, it tells little of what else the machine is doing."""
+        return sum(process["cpuTime"] for process in devtools.send("SystemInfo.getProcessInfo")["processInfo"])
+
+    openings, costs = [], []
+    for repeat in range(repeats):
         tab = browser.new_page(viewport={"width": 1280, "height": 800})
-        started = time.perf_counter()
+        before, started = cpu_seconds(), time.perf_counter()
         tab.goto(path.as_uri())
         tab.wait_for_selector("#context .newest")
         tab.evaluate(NEXT_PAINT)
         openings.append(time.perf_counter() - started)
-        if len(openings) < repeats:
-            tab.close()
-    print(f"  opens in {statistics.median(openings):.2f} s; the slowest of {repeats} in {max(openings):.2f} s")
-
-    devtools = tab.context.new_cdp_session(tab)
-    devtools.send("Performance.enable", {"timeDomain": "threadTicks"})
-    frames = tab.evaluate(SCRUB, JUMPS)
-    metrics = {metric["name"]: metric["value"] for metric in devtools.send("Performance.getMetrics")["metrics"]}
-    tab.close()
+        costs.append((opened := cpu_seconds()) - before)
+        if repeat == repeats - 1:
+            frames = tab.evaluate(SCRUB, JUMPS)
+            frame_cost = (cpu_seconds() - opened) / JUMPS
+        tab.close()
     print(
+        f"  opens in {statistics.median(openings):.2f} s, at most {max(openings):.2f} s; "
+        f"{statistics.median(costs):.2f} s of CPU time\n"
         f"  scrubs at {1000 / statistics.mean(frames):.0f} frames a second, "
-        f"95% of them within {statistics.quantiles(frames, n=20)[-1]:.0f} ms; "
-        f"{metrics['TaskDuration'] / JUMPS * 1000:.1f} ms of the page's CPU time a frame"
+        f"95% within {statistics.quantiles(frames, n=20)[-1]:.0f} ms; {frame_cost * 1000:.1f} ms of CPU time a frame"
     )
 
 
@@ -120,7 +123,7 @@ def live(tokens: int = 150_000) -> None:
 
 @app.command()
 def picture(
-    output: Path = ROOT / "docs" / "images" / "viewer.png", model: str = "sat", scheme: str = "light", seed: int = 0
+    output: Path = ROOT / "docs" / "images" / "viewer.png", model: str = "sat", scheme: str = "light", seed: int = 1
 ) -> None:
     """Runs a SAT model on a seeded formula, and photographs the page at a reduction deep in the search."""
     formula = Setting("sat").problems.paper_problem(Random(seed), 10)

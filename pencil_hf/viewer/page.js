@@ -332,7 +332,7 @@ document.onkeydown = (event) => {
 byId("generated").textContent = format(steps);
 byId("reductions").textContent = format(returned.length);
 byId("peak").textContent = format(peak);
-byId("saving").textContent = `${(total / Math.max(peak, 1)).toFixed(total < 100 * peak ? 1 : 0)}×`;
+byId("saving").textContent = `${format((total / Math.max(peak, 1)).toFixed(total < 100 * peak ? 1 : 0))}×`;
 byId("cot-peak").textContent = format(total);
 byId("call-count").textContent = `${format(calls.length)} ${calls.length === 1 ? "call" : "calls"}`;
 byId("step").max = steps;
