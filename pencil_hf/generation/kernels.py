@@ -18,7 +18,6 @@ from transformers.utils import logging
 from .kernel_source import SOURCE, TILE
 from .tape import run_step
 
-print("NOTICE from the lead to the generation helper: read /work/scratch/NOTE-generation.md now", file=sys.stderr)
 logger = logging.get_logger("transformers.pencil")
 
 # The kernel's numbers for those activations of transformers that it can apply.
