@@ -27,7 +27,7 @@ class Device(StrEnum):
 
 @app.command()
 def main(
-    cells: Annotated[list[str] | None, typer.Argument(help="Such as train or 'generate/*/64'. Default: all.")] = None,
+    cells: Annotated[list[str] | None, typer.Argument(help="Such as train or 'generate/*/*/64'. Default: all.")] = None,
     device: Device = Device.cpu,
     threads: Annotated[int | None, typer.Option(min=1, help="Default: PyTorch's choice.")] = None,
     model: Annotated[

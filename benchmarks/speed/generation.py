@@ -23,11 +23,15 @@ class Sampling(NamedTuple):
 
     points: int  # evenly spread over the traces
     stretch: int  # tokens from each point, for the stock loop; an eighth of them for the uncached one
-    packed_rows: int  # for the teacher-forced pass
+    packed_tokens: int  # for the teacher-forced pass
     llama_rows: int
 
 
-SAMPLING = {TRAINED: Sampling(16, 64, 8, 64), "10.6M": Sampling(12, 24, 6, 64), "135M": Sampling(4, 8, 2, 16)}
+SAMPLING = {
+    TRAINED: Sampling(points=16, stretch=64, packed_tokens=24_000, llama_rows=64),
+    "10.6M": Sampling(points=12, stretch=24, packed_tokens=10_000, llama_rows=64),
+    "135M": Sampling(points=4, stretch=8, packed_tokens=1_500, llama_rows=16),
+}
 
 
 def load(bench: Bench, shape: str, task: str) -> tuple[Any, Setting]:
@@ -67,7 +71,7 @@ class GenerationCell:
         timings = {"ours": Timing(job.tokens / seconds, {"dtype": dtype_name(model.dtype)}, same)}
         sampling = SAMPLING[self.shape]
         timings |= time_peers(model, job, sampling, bench)
-        timings["one pass"] = time_one_pass(model, setting.new_tokenizer(), job, sampling.packed_rows)
+        timings["one pass"] = time_one_pass(model, setting.new_tokenizer(), job, sampling.packed_tokens)
 
         peak = peak_rate(model, job)
         counts = {name: timing.same for name, timing in timings.items() if timing.same}

@@ -7,15 +7,17 @@ import torch
 from pencil_hf import PencilCollator
 
 from .timing import Timing, dtype_name, peak_flops, timed
-from .training import on_device, supervised, windows
+from .training import on_device, windows
 from .workloads import Job, evenly
 
 
-def time_one_pass(model: Any, tokenizer: Any, job: Job, rows: int) -> Timing:
-    """Logits for known tokens, from packed training rows: all of them, or `rows` evenly spread ones."""
-    collate, sample = PencilCollator(tokenizer, model), evenly(windows(job), rows)
+def time_one_pass(model: Any, tokenizer: Any, job: Job, tokens: int) -> Timing:
+    """Logits for known tokens, from packed training rows. Evenly spread rows of about `tokens` stand for them all."""
+    collate, rows, on_cpu = PencilCollator(tokenizer, model), windows(job), model.device.type == "cpu"
+    inputs = collate(rows)["input_ids"].numel()
+    sample = evenly(rows, max(tokens * len(rows) // inputs, 2)) if on_cpu else rows
     # Short rows share a pass, so that the matrix products are large.
-    at_once = max(1, (1024 if model.device.type == "cpu" else 65536) * len(sample) // supervised(sample))
+    at_once = max((2048 if on_cpu else 65536) * len(rows) // inputs, 1)
     batches = [on_device(collate(sample[first : first + at_once]), model) for first in range(0, len(sample), at_once)]
     names = ("input_ids", "position_ids", "attention_mask")
 
@@ -25,11 +27,11 @@ def time_one_pass(model: Any, tokenizer: Any, job: Job, rows: int) -> Timing:
             wanted = (batch["shift_labels"][0] >= 0).nonzero()[:, 0]
             model(**{name: batch[name] for name in names}, logits_to_keep=wanted, use_cache=False)
 
-    if model.device.type != "cpu":
+    if not on_cpu:
         run()  # compiles FlexAttention
-    seconds, _ = timed(run)
-    settings = {"dtype": dtype_name(model.dtype), "sampled_tokens": supervised(sample)}
-    return Timing(supervised(sample) / seconds, settings)
+    sampled = sum(batch["input_ids"].numel() for batch in batches)
+    seconds = timed(run)[0] * inputs / sampled
+    return Timing(job.tokens / seconds, {"dtype": dtype_name(model.dtype), "inputs": inputs, "sampled_inputs": sampled})
 
 
 def peak_rate(model: Any, job: Job) -> float:

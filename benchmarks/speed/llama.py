@@ -77,7 +77,7 @@ class Decoder:
         logits = llama_cpp.llama_get_logits(self.context)
         size = len(active) * self.vocabulary
         values = (ctypes.c_float * size).from_address(ctypes.addressof(logits.contents))
-        return np.frombuffer(values, np.float32).reshape(len(active), -1)
+        return np.frombuffer(memoryview(values), np.float32).reshape(len(active), -1)
 
     def _read_prompt(self, slot: int, row: Row) -> None:
         start = now()

@@ -26,7 +26,7 @@ SMOLLM2 = {
     **{"rope_parameters": {"rope_type": "default", "rope_theta": 100_000.0}, "tie_word_embeddings": True},
 }
 # Speed does not depend on what weights have learned, so these shapes get random ones.
-SHAPES = {
+SHAPES: dict[str, tuple[Any, dict[str, Any]]] = {
     "0.8M": (GPT2Config, {**GPT2, "n_layer": 4, "n_embd": 128, "n_head": 4}),
     "10.6M": (GPT2Config, {**GPT2, "n_layer": 6, "n_embd": 384, "n_head": 6}),
     "135M": (LlamaConfig, SMOLLM2),
