@@ -108,3 +108,9 @@ def test_errors_name_their_cause(untrained, arguments, cause):
     result = invoke(*[untrained if word == "MODEL" else word for word in arguments.split()])
     assert (result.exit_code, cause in result.stderr) == (1, True), result.stderr
     assert not list(Path().glob("*.html"))
+
+
+def test_the_bundled_model_is_the_default():
+    invoke("a.cnf")
+    assert embedded("a.html")[0]["reference"]["agreed"] is None
+    assert "answers satisfiable, and the exact check agrees" in Path("a.html").read_text(encoding="utf-8")
