@@ -9,6 +9,7 @@ class Recipe:
 
     Attributes:
         min_size, max_size: The sizes of the problems. The largest size grows over the first `ramp` of the steps.
+        largest: The share of problems held at the largest size, whose words would otherwise be rare.
         varied: The share of problems from the wider distribution; the rest are from the paper's.
         window: The most supervised tokens in a row. A row is one window, drawn at random, of one fresh problem.
         rows: Rows in a step.
@@ -24,6 +25,7 @@ class Recipe:
     min_size: int = 3
     max_size: int = 10
     ramp: float = 0.4
+    largest: float = 0.0
     varied: float = 0.5
     window: int = 1024
     rows: int = 3
@@ -54,8 +56,23 @@ def _paper(task: str, size: int, layers: int, width: int) -> Recipe:
 
 RECIPES = {
     "sat": Recipe("sat", steps=10_000, min_size=1, max_size=20, ramp=0.25),
+    # A second round on what the first met least: 20 variables, and wide clauses.
+    "sat-polish": Recipe(
+        "sat",
+        steps=5_000,
+        min_size=1,
+        max_size=20,
+        ramp=0,
+        largest=0.3,
+        varied=0.8,
+        learning_rate=1e-3,
+        start_from="runs/sat",
+        seed=1,
+    ),
     # SAT and QBF share their words and most of their steps.
-    "qbf": Recipe("qbf", steps=4_000, min_size=1, max_size=12, ramp=0, learning_rate=1.5e-3, start_from="sat"),
+    "qbf": Recipe(
+        "qbf", steps=4_000, min_size=1, max_size=12, ramp=0, varied=0.7, learning_rate=1.2e-3, start_from="sat"
+    ),
     "puzzle": Recipe("puzzle", steps=10_000, min_size=1, max_size=5, ramp=0.15, varied=0.6),
     "paper-sat": _paper("sat", size=10, layers=6, width=384),
     "paper-qbf": _paper("qbf", size=10, layers=6, width=384),

@@ -61,6 +61,8 @@ class FreshRows(torch.utils.data.Dataset):
         first = min(recipe.max_size, max(recipe.min_size, self.setting.problems.paper_sizes.start))
         grown = min(1.0, progress / recipe.ramp) if recipe.ramp else 1.0
         largest = first + round((recipe.max_size - first) * grown**2)
+        if recipe.largest and rng.random() < recipe.largest:
+            return largest
         # Large problems hold every step of the small ones and more, so they come up more often.
         return max(rng.randint(recipe.min_size, largest), rng.randint(recipe.min_size, largest))
 
