@@ -64,7 +64,7 @@ class GenerationCell:
         # A trained model writes what it will, and the solver's longest trace only bounds a run that never ends.
         budget = max(map(len, job.traces)) * (1 if job.forced else 2)
 
-        write_with_pencil(model, job.some_rows(1), budget=2)  # builds the kernels, once a machine
+        write_with_pencil(model, job.some_rows(1), budget=2)  # warms up
         seconds, written = timed(lambda: write_with_pencil(model, job, budget))
         same = job.same(written) if job.forced else None
         job = replace(job, traces=written)

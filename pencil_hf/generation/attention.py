@@ -1,10 +1,6 @@
 """Attention for a flat pass: every row's new tokens stand in one sequence, and each sees its own row's live keys."""
 
-import struct
-from array import array
-from ctypes import CDLL
 from functools import partial
-from itertools import chain
 from typing import Any
 
 import torch
@@ -29,10 +25,8 @@ def flat_attention(
 class FlatAttention:
     """Writes a pass's keys and values to the cache, and attends. `windows` has each layer's sliding window."""
 
-    def __init__(
-        self, cache: PencilCache, windows: list[int | None], kernels: CDLL | None, head: tuple[torch.dtype, int]
-    ) -> None:
-        self.cache, self.kernels, self.head = cache, kernels, head
+    def __init__(self, cache: PencilCache, windows: list[int | None]) -> None:
+        self.cache = cache
         self.windows = [window or NO_WINDOW for window in windows]
 
     def plan(self, segments: list[Segment]) -> None:
@@ -40,8 +34,6 @@ class FlatAttention:
         self.segments = segments
         self.rows = segments[-1][0] + 1
         self.length = max([start + count for _, start, _, count in segments])
-        self.table = array("q", chain.from_iterable(segments))
-        self.shared = self.table.buffer_info()[0], len(segments), torch.get_num_threads()
 
     def __call__(
         self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float
@@ -51,24 +43,11 @@ class FlatAttention:
         out = query.new_zeros(1, tokens, heads, size)
         reserve = partial(self.cache.layer(layer).reserve, key, value)
         window = self.windows[layer]
-        # The kernel reads raw memory, so it gets only the type and size of head that it was built for.
-        if self.kernels and all((each.dtype, each.shape[-1]) == self.head for each in (query, key, value)):
-            query, key, value = (each if each.stride(-1) == 1 else each.contiguous() for each in (query, key, value))
-            addresses = [number for each in (query, key, value) for number in (each.data_ptr(), *each.stride()[1:3])]
-            call = struct.pack("13qd", *addresses, out.data_ptr(), heads, key.shape[1], window, scale)
-            step = partial(self._attend_in_c, self.kernels.attend, call, reserve)
-        else:
-            step = partial(self._attend_in_torch, out, query, key, value, reserve, window, scale)
+        step = partial(self._attend, out, query, key, value, reserve, window, scale)
         run_step(step, out, query, key, value)
         return out
 
-    def _attend_in_c(self, kernel: Any, call: bytes, reserve: Any) -> None:
-        keys, values = reserve(self.rows, self.length)
-        kernel(call, struct.pack("6q", keys.data_ptr(), values.data_ptr(), keys.shape[2], *self.shared))
-
-    def _attend_in_torch(
-        self, out: Any, query: Any, key: Any, value: Any, reserve: Any, window: int, scale: float
-    ) -> None:
+    def _attend(self, out: Any, query: Any, key: Any, value: Any, reserve: Any, window: int, scale: float) -> None:
         keys, values = reserve(self.rows, self.length)
         for slot, start, first, count in self.segments:
             new, end, oldest = slice(first, first + count), start + count, max(start - window + 1, 0)

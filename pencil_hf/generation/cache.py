@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers.cache_utils import Cache, DynamicLayer
 
-from .kernel_source import TILE
+BLOCK = 64  # Buffers hold a whole number of these.
 
 
 class PencilLayer(DynamicLayer):
@@ -23,7 +23,7 @@ class PencilLayer(DynamicLayer):
         """The buffers, grown if need be to hold `length` such keys and values in each of `rows` rows."""
         if rows > self._rows_held or length > self._capacity:
             rows = max(rows, self._rows_held)
-            capacity = self._capacity if length <= self._capacity else (length * 3 // 2 // TILE + 1) * TILE
+            capacity = self._capacity if length <= self._capacity else (length * 3 // 2 // BLOCK + 1) * BLOCK
             # Zeros, because masked places are still multiplied by their zero weight.
             larger = [new.new_zeros(rows, new.shape[1], capacity, new.shape[3]) for new in (keys, values)]
             for buffer, old in zip(larger, self.buffers, strict=False):

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from contextlib import AbstractContextManager
-from math import inf
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,6 @@ from transformers import AttentionInterface
 from .attention import FlatAttention, Segment, flat_attention
 from .cache import PencilCache
 from .drafts import Costs
-from .kernels import load_kernels
 from .row import Row
 from .support import attention_windows
 from .tape import Tape
@@ -28,9 +26,8 @@ ATTENTION = "pencil_flat"
 UNUSED_MASK = torch.empty(0, 0, 0, 0)  # A 4D mask is passed through, which saves the model from making one.
 SEGMENT_TOKENS = 64  # Long reads are cut up so that threads share them and masks stay small.
 PASS_TOKENS = 1024  # Bounds the activations of long prompts.
-PACKED_BYTES = 1 << 31  # Packing copies the weights, so a larger model goes without.
 TAPED_STATES = 1 << 17  # Tokens x width x layers. A tape keeps all activations, and a larger pass gains little by it.
-REPAID_AFTER = 32  # Nothing is packed or recorded unless the budget leaves this many tokens to repay it.
+REPAID_AFTER = 32  # Nothing is recorded unless the budget leaves this many tokens to repay it.
 TAPED_AFTER = 4  # Recording costs several passes, so it waits until a size has come up this often.
 
 
@@ -54,25 +51,17 @@ class FlatPasses:
         AttentionInterface.register(ATTENTION, flat_attention)
         config = model.config
         self.model, self.cache = model, cache
-        head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        # PEFT keeps adapters in float32, and casts their results back.
-        dtypes = {weight.dtype for name, weight in model.named_parameters() if "lora_" not in name}
-        self.kernels = load_kernels(model.dtype, head_size) if len(dtypes) == 1 else None
         windows = attention_windows(config)
         kinds = getattr(config, "layer_types", None) or [*windows] * config.num_hidden_layers
-        self.attention = FlatAttention(cache, [windows[kind] for kind in kinds], self.kernels, (model.dtype, head_size))
-        self.twin = make_twin(model, ATTENTION, kernels=None)
+        self.attention = FlatAttention(cache, [windows[kind] for kind in kinds])
+        self.twin = make_twin(model, ATTENTION)
 
-        weight_bytes = sum(weight.nbytes for weight in model.parameters())
-        # Packing waits until the run has cost a few times what packing will, counted in tokens.
-        self.work_until_packing = 64 + (weight_bytes >> 20) if self.kernels and weight_bytes <= PACKED_BYTES else inf
         is_watched = any(map(has_hooks, model.modules()))
         self.longest_tape = 0 if is_watched else TAPED_STATES // (config.hidden_size * config.num_hidden_layers)
         self.tapes: dict[int, tuple[Tape, np.ndarray, torch.Tensor]] = {}
         self.sizes_seen: Counter[int] = Counter()
-        # A small model's passes are cheap, and a few rows at a time keep their keys in the processor's cache.
-        self.max_rows, pass_cost = (8, 6) if self.longest_tape >= 16 and self.kernels else (64, 24)
-        self.costs = Costs(of_pass=pass_cost, of_row=2, first_chance=0.35)
+        self.max_rows = 64
+        self.costs = Costs(of_pass=24, of_row=2, first_chance=0.35)
 
     def running(self) -> AbstractContextManager[Any]:
         return torch.inference_mode()
@@ -101,12 +90,6 @@ class FlatPasses:
 
     def _run(self, tokens: list[int], positions: list[int], wanted: list[int], segments: list[Segment]) -> torch.Tensor:
         self.attention.plan(segments)
-        self.work_until_packing -= 16 + len(tokens)
-        if self.work_until_packing <= 0 and self.can_prepare:
-            self.twin, self.work_until_packing = make_twin(self.model, ATTENTION, self.kernels), inf
-            self.costs = self.costs._replace(block=4, first_chance=0)
-            self.tapes.clear()
-
         keep = torch.from_numpy(np.array(wanted, dtype=np.int64))
         size = _round_up(len(tokens), self.costs.block)
         if size <= self.longest_tape:

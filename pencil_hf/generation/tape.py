@@ -31,7 +31,6 @@ class Tape(TorchFunctionMode):
         super().__init__()
         self.steps: list[Step] = []
         self.is_playable = True  # Not if Python saw a tensor's values, and may have branched on them.
-        self._tensors: list[Any] = []  # C kernels know these by address only.
 
     def play(self) -> None:
         for step in self.steps:
@@ -43,7 +42,6 @@ class Tape(TorchFunctionMode):
         name = func.__name__
         if name == "run_step":
             self.steps.append(args[0])
-            self._tensors += args[1:]
         elif name in READS_VALUES:
             self.is_playable = False
         elif name in WRITES_IN_PLACE or (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace"):

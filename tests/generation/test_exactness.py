@@ -18,7 +18,7 @@ from generation.naive import (
 )
 from tiny import END, FAMILIES, MARKERS
 
-from pencil_hf.generation import flat, kernels, padded
+from pencil_hf.generation import flat, padded
 from pencil_hf.generation.mixin import attach_generate
 from pencil_hf.generation.rule import replay
 
@@ -116,12 +116,10 @@ def long_scripts():
 
 
 @pytest.mark.parametrize("model_type", flat.FAMILIES)
-def test_kernels_and_tapes_give_the_stock_logits(model_type, passes):
+def test_tapes_give_the_stock_logits(model_type, passes):
     assert_logits_are_fresh(stock_model(model_type, torch.float32), long_scripts(), 1e-4, every=7)
     runner = passes[0][0]
     assert runner.tapes and all(tape.is_playable for tape, _, _ in runner.tapes.values())
-    if not runner.kernels:
-        pytest.skip("There is no C compiler, so only the tapes were checked.")
 
 
 @pytest.mark.parametrize("activation", ["relu", "gelu"])
@@ -134,21 +132,6 @@ def test_other_activations_give_the_stock_logits(activation):
 def test_bfloat16_is_as_close_as_its_rounding_allows(model_type):
     reference = stock_model(model_type, torch.bfloat16).float()
     assert_logits_are_fresh(stock_model(model_type, torch.bfloat16), long_scripts(), 0.08, reference, every=7)
-
-
-def test_threads_share_the_kernels_work():
-    torch.set_num_threads(2)
-    try:
-        assert_logits_are_fresh(stock_model("llama", torch.float32), {(4, 5): CASES[4, 5], (5,) * 70: [4, END]}, 1e-4)
-    finally:
-        torch.set_num_threads(1)
-
-
-def test_no_compiler_is_needed(monkeypatch, passes):
-    monkeypatch.setenv("CC", "/nonexistent/cc")
-    monkeypatch.setattr(flat, "load_kernels", kernels.load_kernels.__wrapped__)
-    assert_logits_are_fresh(stock_model("gpt2", torch.float32), long_scripts(), 1e-4, every=7)
-    assert passes[0][0].kernels is None
 
 
 @pytest.mark.parametrize(
