@@ -17,9 +17,8 @@ lint: $(VENV)/.developing
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# The tests of the Hub also use this folder, to load what the newest transformers saved.
 test-oldest: $(VENV)/.developing $(VENV)/oldest
-	PYTHONPATH=$(abspath $(VENV)/oldest) $(BIN)/pytest -q -n auto tests/generation tests/training tests/pretrained tests/sharing tests/lab
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(abspath $(VENV)/oldest) $(BIN)/pytest -q -p xdist -n auto tests/generation tests/training tests/pretrained tests/sharing tests/lab
 
 tokenizers: $(VENV)/.installed
 	$(BIN)/python -m pencil_hf.lab.bundle tokenizer
@@ -35,4 +34,4 @@ $(VENV)/.developing: $(VENV)/.installed
 	touch $@
 
 $(VENV)/oldest: | $(VENV)/.installed
-	$(BIN)/pip install --quiet --no-deps --target $@ transformers==5.17.0
+	$(BIN)/pip install --quiet --target $@ transformers==5.17.0

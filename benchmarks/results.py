@@ -16,10 +16,11 @@ from statistics import fmean
 from pencil_hf import bundled_model
 from pencil_hf.evaluation import evaluate
 from pencil_hf.generation.rule import replay
+from pencil_hf.lab.history import read_history
 from pencil_hf.lab.problems import problems_by_size
 from pencil_hf.lab.recipes import RECIPES, Recipe
 from pencil_hf.lab.rows import FreshRows
-from pencil_hf.lab.train import HISTORY_FILE, train
+from pencil_hf.lab.train import train
 from pencil_hf.solving import Solver
 from pencil_hf.tasks import TASKS
 from pencil_hf.tasks.setting import MODES, WORD_MARKERS, Setting
@@ -54,10 +55,6 @@ def scores(model: str | Path, folder: Path | None, sizes: range | None = None, *
     return [{"size": size, **evaluate(solver, group, **options)} for size, group in groups.items()]
 
 
-def history(run: Path) -> list[dict]:
-    return [json.loads(line) for line in (run / HISTORY_FILE).read_text().splitlines()]
-
-
 def print_table(rows: dict[str, list[dict]]) -> None:
     for name, row in rows.items():
         print(f"| {name} |", *(f"{100 * cell['accuracy']:.0f} ({100 * cell['trace_rate']:.1f}) |" for cell in row))
@@ -68,7 +65,7 @@ def train_on_budget(name: str, recipe: Recipe, folder: Path | None) -> Path:
     setting = Setting(recipe.task, recipe.style, recipe.mode, recipe.max_size)
     tokenizer, packed = setting.new_tokenizer(), PackedRow()
     sample = FreshRows(replace(recipe, steps=1000, rows=1), setting, tokenizer)
-    for row in sample:
+    for row in map(sample.__getitem__, range(len(sample))):
         packed.add(row["input_ids"], row["labels"], marker_ids(tokenizer))
     row_length = len(packed.tokens) / len(sample)
     rows = max(1, round(TOKENS_A_STEP / row_length))
@@ -86,7 +83,7 @@ def control(task: str, mode: str, folder: Path | None) -> dict:
     def measure() -> dict:
         recipe = Recipe(task, steps=1, mode=mode, max_size=TASKS[task].paper_sizes[-1], ramp=0.3, varied=0)
         run = train_on_budget(f"{task}-{mode}", recipe, folder)
-        return {"history": history(run), "scores": scores(run, folder, budget=BUDGETS[task])}
+        return {"history": read_history(run), "scores": scores(run, folder, budget=BUDGETS[task])}
 
     return kept(f"{task}-{mode}", measure)
 
@@ -100,7 +97,7 @@ def controls(folder: Path | None, tasks: list[str]) -> None:
 
 def convergence(folder: Path | None, tasks: list[str]) -> None:
     """Wrong tokens against training tokens, for the bundled models."""
-    plots.convergence({task: history(bundled_model(task)) for task in tasks})
+    plots.convergence({task: read_history(bundled_model(task)) for task in tasks})
 
 
 def lengths(folder: Path | None, tasks: list[str]) -> None:

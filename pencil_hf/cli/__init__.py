@@ -35,6 +35,13 @@ def _with_plain_errors(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-COMMANDS = {"solve": solve, "data": data, "train": train, "eval": evaluate, "view": view, "turing": turing}
+COMMANDS: dict[str, Callable[..., None]] = {
+    "solve": solve,
+    "data": data,
+    "train": train,
+    "eval": evaluate,
+    "view": view,
+    "turing": turing,
+}
 for name, command in COMMANDS.items():
     app.command(name)(_with_plain_errors(command))

@@ -86,7 +86,7 @@ def _live_view(solver: "Solver") -> Any:
 
     from ..viewer import LiveView
 
-    return LiveView(solver.tokenizer, console=Console(stderr=True))
+    return LiveView(solver.tokenizer, console=Console(stderr=True), transient=True)
 
 
 def _report(solver: "Solver", file: str, problem: Any, run: "Run") -> tuple[dict[str, Any], str]:

@@ -16,9 +16,8 @@ from .recipes import RECIPES, Recipe
 MODES = {"pencil": "under PENCIL", "cot": "as a chain of thought", "answer": "reduced to its answer"}
 
 
-def describe_run(model: PreTrainedModel, recipe: Recipe, setting: Setting, cost: dict[str, Any]) -> None:
-    """`cost` is the last entry of the run's history."""
-    task = setting.problems
+def describe_run(model: PreTrainedModel, recipe: Recipe, setting: Setting, history: list[dict[str, Any]]) -> None:
+    task, cost = setting.problems, history[-1]
     size = max(recipe.min_size, min(recipe.max_size, task.paper_sizes.start))
     example = draw(task, Random(0), size, varied=size < task.paper_sizes.start, test=True)
     if torch.cuda.is_available():
@@ -26,13 +25,12 @@ def describe_run(model: PreTrainedModel, recipe: Recipe, setting: Setting, cost:
     else:
         time = f"{cost['cpu_seconds'] / 60:.0f} minutes of processor time"
     summary = (
-        f"A {model.config.model_type} of {model.num_parameters():,} parameters that solves {task.name} problems by "
+        f"A `{model.config.model_type}` of {model.num_parameters():,} parameters that solves `{task.name}` problems by "
         f"writing the {setting.style} trace {MODES[setting.mode]}.\n\n"
         f"- Range: up to {setting.max_size} {task.unit}, and {setting.wording.limits}.\n"
-        f"- Command: `{command_for(recipe)}`\n"
-        f"- Cost: {cost['step']:,} steps, {cost['tokens']:,} tokens, {time}.\n"
-        f"- Given the solver's tokens so far, it misses {cost['wrong_tokens']:.4%} of the next on unseen problems. "
-        "`pencil eval` measures the accuracy of its own generation."
+        f"- Made by: {', then '.join(f'`{command}`' for command in dict.fromkeys(e['command'] for e in history))}\n"
+        f"- Cost in all: {cost['step']:,} steps, {cost['tokens']:,} tokens, {time}.\n"
+        "- `pencil eval` measures its accuracy, and `pencil solve --model` runs it on files."
     )
     describe_model(model, prompt=" ".join(setting.prompt(example)[1:]), summary=summary)
 

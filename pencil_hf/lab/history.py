@@ -1,12 +1,31 @@
 """A run's history: at each evaluation, what it has cost and how far it has come."""
 
+import json
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from transformers import EvalPrediction, TrainerCallback, TrainerState
 
 from ..training.packing import UNSUPERVISED
+
+HISTORY_FILE = "history.jsonl"
+COSTS = ("step", "tokens", "seconds", "cpu_seconds")
+
+
+def read_history(folder: str | Path) -> list[dict[str, Any]]:
+    """A model's history; empty if it has none."""
+    path = Path(folder, HISTORY_FILE)
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+
+def continued(earlier: list[dict[str, Any]], entries: list[dict[str, Any]], command: str) -> list[dict[str, Any]]:
+    """The history of a model that started from another, whose costs are its costs too."""
+    spent = earlier[-1] if earlier else dict.fromkeys(COSTS, 0)
+    return earlier + [
+        entry | {key: entry[key] + spent[key] for key in COSTS} | {"command": command} for entry in entries
+    ]
 
 
 def wrong_tokens(result: EvalPrediction) -> dict[str, float]:

@@ -42,8 +42,6 @@ class FreshRows(torch.utils.data.Dataset):
         return self.recipe.steps * self.recipe.rows * self.processes
 
     def __getitem__(self, index: int) -> dict[str, list[int]]:
-        if index >= len(self):
-            raise IndexError(index)
         recipe, task = self.recipe, self.setting.problems
         rng = Random(f"{recipe.seed} {index}")
         for _ in range(ATTEMPTS):
@@ -95,7 +93,11 @@ def fresh_material(recipe: Recipe, setting: Setting, exclude: Collection[Path]) 
     )  # in range?
     excluded = {fingerprint(task, problem) for file in exclude for problem in read_problems(file, task)}
     test_rows = FreshRows(replace(recipe, steps=TEST_ROWS, rows=1, ramp=0), setting, tokenizer, test=True)
-    return Material(tokenizer, FreshRows(recipe, setting, tokenizer, excluded=excluded), list(test_rows))
+    return Material(
+        tokenizer,
+        FreshRows(recipe, setting, tokenizer, excluded=excluded),
+        [test_rows[index] for index in range(TEST_ROWS)],
+    )
 
 
 def saved_material(recipe: Recipe, setting: Setting) -> Material:

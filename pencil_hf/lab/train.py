@@ -24,13 +24,12 @@ from ..enable import enable_pencil
 from ..tasks.setting import Setting
 from ..training.collator import PencilCollator
 from ..training.small_model import muon, small_gpt2
-from .card import describe_run
-from .history import History, wrong_tokens
+from .card import command_for, describe_run
+from .history import HISTORY_FILE, History, continued, read_history, wrong_tokens
 from .recipes import Recipe
 from .rows import fresh_material, saved_material
 
 RECIPE_FILE = "recipe.json"
-HISTORY_FILE = "history.jsonl"
 EVALUATIONS = 20
 
 
@@ -55,6 +54,7 @@ def train(
     material = saved_material(recipe, setting) if recipe.data else fresh_material(recipe, setting, exclude)
     set_seed(recipe.seed)
     model = _new_model(recipe, material.tokenizer)
+    earlier_history = _start_from(model, recipe.start_from) if recipe.start_from else []
     if material.fits_setting:
         model.config.pencil_task = setting.to_config()
     enable_pencil(model, material.tokenizer)
@@ -82,9 +82,10 @@ def train(
         trainer.evaluate()
         entries = history.entries(trainer.state)
 
+    entries = continued(earlier_history, entries, command_for(recipe))
     model.config.use_cache = True  # Trainer turns it off
     if material.fits_setting:
-        describe_run(model, recipe, setting, entries[-1])
+        describe_run(model, recipe, setting, entries)
     if trainer.is_world_process_zero():
         model.save_pretrained(folder)
         (folder / HISTORY_FILE).write_text("".join(json.dumps(entry) + "\n" for entry in entries))
@@ -122,13 +123,17 @@ def _new_model(recipe: Recipe, tokenizer: PreTrainedTokenizerBase) -> PreTrained
             eos_token_id=tokenizer.eos_token_id,
         )
         model = AutoModelForCausalLM.from_config(config)
-    if source := recipe.start_from:
-        earlier = load_model(source)
-        shapes, wanted = ({name: weight.shape for name, weight in m.state_dict().items()} for m in (earlier, model))
-        if shapes != wanted:
-            raise ValueError(f"cannot start from {source}: its size or vocabulary differs from the recipe's")
-        model.load_state_dict(earlier.state_dict())
     return model
+
+
+def _start_from(model: PreTrainedModel, source: str) -> list[dict[str, Any]]:
+    """Gives `model` the weights of `source`, and returns the history behind them."""
+    earlier = load_model(source)
+    shapes, wanted = ({name: weight.shape for name, weight in m.state_dict().items()} for m in (earlier, model))
+    if shapes != wanted:
+        raise ValueError(f"cannot start from {source}: its size or vocabulary differs from the recipe's")
+    model.load_state_dict(earlier.state_dict())
+    return read_history(earlier.name_or_path)
 
 
 def _arguments(recipe: Recipe, folder: Path, workers: int | None) -> TrainingArguments:

@@ -1,7 +1,7 @@
 """Attention over a packed row that skips erased keys and never builds a square mask."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -101,48 +101,60 @@ def _visibility(erased_at: Tensor, window: int | None) -> Callable[[Tensor, Tens
     return sees
 
 
-class Blocks(NamedTuple):
-    keys: Tensor  # each block's live keys, end to end
-    biases: list[Tensor]  # [queries, live keys] for each block: 0 or -inf
+class Block(NamedTuple):
+    """Some queries, and the keys that are alive for any of them. The context is a stack, so most keys carry over."""
+
+    kept: int  # how many of the previous block's keys come first
+    fresh: Tensor  # the indices of the others
+    bias: Tensor  # [queries, last keys]: 0 or -inf. Every query sees the keys before these.
 
 
-def _blocks(erased_at: Tensor, window: int | None, dtype: torch.dtype) -> Blocks:
-    """For each block of queries, the keys that are alive for any of them."""
+def _blocks(erased_at: Tensor, window: int | None, dtype: torch.dtype) -> list[Block]:
     sees = _visibility(erased_at, window)
     indices = torch.arange(len(erased_at), device=erased_at.device)
     zero = torch.zeros((), dtype=dtype, device=erased_at.device)
-    live, keys, biases = indices[:0], [], []
+    live, blocks = indices[:0], []
     for queries in indices.split(BLOCK):
-        live = torch.cat([live[erased_at[live] > queries[0]], queries])
+        survives = erased_at[live] > queries[0]
+        kept, live = _leading(survives), live[survives]
+        seen_by_all = _leading(erased_at[live] > queries[-1]) if window is None else 0
+        live = torch.cat([live, queries])
+        bias = torch.where(sees(queries[:, None], live[seen_by_all:]), zero, -torch.inf)
         # The matrix library builds a kernel for each new shape, so shapes are rounded up.
         padding = (0, -len(live) % KEY_MULTIPLE)
-        keys.append(pad(live, padding))
-        biases.append(pad(torch.where(sees(queries[:, None], live), zero, -torch.inf), padding, value=-torch.inf))
-    return Blocks(torch.cat(keys), biases)
+        blocks.append(Block(kept, pad(live[kept:], padding), pad(bias, padding, value=-torch.inf)))
+    return blocks
+
+
+def _leading(flags: Tensor) -> int:
+    return int(flags.cumprod(0).sum())
+
+
+def _live_states(states: Tensor, blocks: list[Block], axis: int) -> Iterator[Tensor]:
+    """Each block's keys or values, with the tokens along `axis`: the layout that its product and gradient have."""
+    # One gather for all blocks: one each would make the backward pass quadratic.
+    fresh = states.transpose(0, 1).index_select(0, torch.cat([block.fresh for block in blocks]))
+    live = fresh.new_empty(0, *fresh.shape[1:]).movedim(0, axis)
+    for block, new in zip(blocks, fresh.split([len(block.fresh) for block in blocks]), strict=True):
+        live = torch.cat([live.narrow(axis, 0, block.kept), new.movedim(0, axis)], dim=axis)
+        yield live
 
 
 def _attend_in_blocks(
-    query: Tensor, key: Tensor, value: Tensor, blocks: Blocks, dropout: float, softcap: float | None
+    query: Tensor, key: Tensor, value: Tensor, blocks: list[Block], dropout: float, softcap: float | None
 ) -> Tensor:
-    """`[heads, tokens, size]` in, `[tokens, heads, size]` out."""
-    sizes = [bias.shape[1] for bias in blocks.biases]
-
-    def gather(states: Tensor) -> tuple[Tensor, ...]:
-        # One gather for all blocks: one each would make the backward pass quadratic.
-        states = states.transpose(0, 1)
-        if states.shape[1] != len(query):
-            states = states.repeat_interleave(len(query) // states.shape[1], dim=1)
-        return states.contiguous().index_select(0, blocks.keys).split(sizes)
-
-    outputs = []
-    for queries, keys, values, bias in zip(
-        query.split(BLOCK, dim=1), gather(key), gather(value), blocks.biases, strict=True
-    ):
-        scores = torch.bmm(queries, keys.permute(1, 2, 0))
+    """`[heads, tokens, size]` in, `[tokens, heads, size]` out. Heads that share their keys are stacked as queries."""
+    heads, outputs = len(query), []
+    parts = query.split(BLOCK, dim=1), _live_states(key, blocks, axis=2), _live_states(value, blocks, axis=1)
+    for block, queries, keys, values in zip(blocks, *parts, strict=True):
+        count = queries.shape[1]
+        scores = torch.bmm(queries.contiguous().view(len(key), -1, queries.shape[2]), keys)
         if softcap:
             scores = softcap * torch.tanh(scores / softcap)
-        weights = apply_dropout(scores.add_(bias).softmax(-1), dropout)
-        outputs.append(torch.bmm(weights, values.transpose(0, 1)).transpose(0, 1))
+        # Adding a constant changes no gradient, and autograd would copy all the scores to track it.
+        scores.detach().view(heads, count, -1)[..., -block.bias.shape[1] :].add_(block.bias)
+        output = torch.bmm(apply_dropout(scores.softmax(-1), dropout), values)
+        outputs.append(output.view(heads, count, -1).transpose(0, 1))
     return torch.cat(outputs)
 
 

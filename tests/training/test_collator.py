@@ -131,7 +131,7 @@ def test_attention_work_grows_linearly_with_the_trace():
     def scores(repeats):
         row = example([4] * 20, [CALL, *[5] * 30, SEP, RETURN] * repeats + [END])
         erased_at = PencilCollator(MarkersOnly(), model=tiny_model("gpt2"))([row])["attention_mask"][0, 0, :, 0]
-        return sum(bias.numel() for bias in attention._blocks(erased_at, None, torch.float32).biases)
+        return sum(block.kept + len(block.fresh) for block in attention._blocks(erased_at, None, torch.float32))
 
     assert scores(400) < 11 * scores(40)
 

@@ -122,7 +122,8 @@ class _Solver:
 
     def _read(self, clause: tuple[int, ...], facts: set[int]) -> list[int] | None:
         """The clause's first two open literals, or `None` if a true one comes sooner."""
-        words, opens = self.words, []
+        words = self.words
+        opens: list[int] = []
         for literal in clause:
             words.append(LITERALS[literal])
             if literal in facts:

@@ -93,8 +93,8 @@ class _Solver:
         for item in group:
             rivals = [other for other in group if other != item and domains[other] & domains[item]]
             if is_settled(domains[item]) and rivals:
-                house = DIGITS[houses_in(domains[item])[0]]
-                self.lines.append(f"Put {ITEMS[item]} in house {house} since it only fits here")
+                place = DIGITS[houses_in(domains[item])[0]]
+                self.lines.append(f"Put {ITEMS[item]} in house {place} since it only fits here")
                 for other in rivals:
                     domains[other] &= ~domains[item]
 
