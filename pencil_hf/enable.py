@@ -95,7 +95,8 @@ def _add_embeddings(model: PreTrainedModel, markers: Markers, old_vocabulary: di
     if max(markers) >= rows:  # Some tables have rows to spare, and must not shrink.
         model.resize_token_embeddings(max(markers) + 1, mean_resizing=False)
     head = model.get_output_embeddings()
-    for table in {model.get_input_embeddings().weight, head.weight, getattr(head, "bias", None)} - {None}:
+    bias = [head.bias] if getattr(head, "bias", None) is not None else []
+    for table in {model.get_input_embeddings().weight, head.weight, *bias}:
         average = table[:known].mean(dim=0, dtype=torch.float32)
         for index, (marker, word) in enumerate(zip(markers, RELATED_WORDS, strict=True)):
             if marker >= known:

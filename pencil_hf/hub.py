@@ -4,10 +4,20 @@ from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+from transformers.models.auto import tokenization_auto
 
 from .generation.saving import write_code, write_with_model
 from .model_card import CARD, Description, write_model_card
+
+PLAIN_MODULE = "tokenization_plain"
+PLAIN_SOURCE = """\
+from transformers import PreTrainedTokenizerFast
+
+
+class PlainTokenizer(PreTrainedTokenizerFast):
+    '''Reads tokenizer.json as it is.'''
+"""
 
 
 def make_shareable(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
@@ -41,11 +51,21 @@ def _write_companions(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, folder: Path, repo_id: str | None
 ) -> None:
     write_code(folder)
-    tokenizer.save_pretrained(folder)  # the markers are in no other
+    _save_tokenizer(tokenizer, model.config.model_type, folder)
     if description := getattr(model, "pencil_description", None):
         write_model_card(folder, description, repo_id)
     elif repo_id or not (folder / CARD).exists():
         write_model_card(folder, Description(_placeholder_prompt(tokenizer)), repo_id, replace=False)
+
+
+def _save_tokenizer(tokenizer: PreTrainedTokenizerBase, model_type: str, folder: Path) -> None:
+    # Beside some configs, such as Qwen2's, AutoTokenizer swaps a plain tokenizer for the family's own, with other ids.
+    # It does not if there is an auto_map, and reads the file named there only when asked to trust remote code.
+    swapping = getattr(tokenization_auto, "MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS", ())
+    if type(tokenizer) is PreTrainedTokenizerFast and model_type in swapping:
+        tokenizer.init_kwargs["auto_map"] = {"AutoTokenizer": [None, f"{PLAIN_MODULE}.PlainTokenizer"]}
+        (folder / f"{PLAIN_MODULE}.py").write_text(PLAIN_SOURCE, encoding="utf-8")
+    tokenizer.save_pretrained(folder)
 
 
 def _placeholder_prompt(tokenizer: PreTrainedTokenizerBase) -> str | list[dict[str, str]]:

@@ -123,6 +123,17 @@ def test_a_copy_saves_its_own_weights_and_the_code(clone, tmp_path):
     torch.testing.assert_close(hf.AutoModelForCausalLM.from_pretrained(tmp_path).state_dict(), model.state_dict())
 
 
+@pytest.mark.parametrize("trust", [None, True])
+@pytest.mark.parametrize("family", ["gpt2", "qwen2"])
+def test_a_word_tokenizer_comes_back_with_the_same_ids(family, trust, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    model, tokenizer = enabled(family, word_tokenizer(["xx", "y"]))
+    model.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)  # as Trainer does
+    loaded = hf.AutoTokenizer.from_pretrained(tmp_path, trust_remote_code=trust)
+    assert loaded("xx y [CALL]")["input_ids"] == tokenizer("xx y [CALL]")["input_ids"]
+
+
 def test_distilgpt2_keeps_its_greedy_output():
     try:
         tokenizer = hf.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
