@@ -125,8 +125,7 @@ def test_a_copy_saves_its_own_weights_and_the_code(clone, tmp_path):
 
 @pytest.mark.parametrize("trust", [None, True])
 @pytest.mark.parametrize("family", ["gpt2", "qwen2"])
-def test_a_word_tokenizer_comes_back_with_the_same_ids(family, trust, tmp_path, monkeypatch):
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+def test_a_word_tokenizer_comes_back_with_the_same_ids(family, trust, tmp_path):
     model, tokenizer = enabled(family, word_tokenizer(["xx", "y"]))
     model.save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)  # as Trainer does
