@@ -10,7 +10,7 @@ demo: $(VENV)/.installed
 	$(BIN)/pencil solve examples/problems/pigeons.cnf examples/problems/game.qdimacs examples/problems/street.json
 
 test: $(VENV)/.developing
-	$(BIN)/pytest -q -n auto $(ARGS)
+	$(BIN)/pytest -q -n auto --dist loadgroup $(ARGS)
 
 lint: $(VENV)/.developing
 	$(BIN)/ruff check .
@@ -18,7 +18,7 @@ lint: $(VENV)/.developing
 	$(BIN)/mypy
 
 test-oldest: $(VENV)/.developing $(VENV)/oldest
-	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(abspath $(VENV)/oldest) $(BIN)/pytest -q -p xdist -n auto tests/generation tests/training tests/pretrained tests/sharing tests/lab
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(abspath $(VENV)/oldest) $(BIN)/pytest -q -p xdist -n auto --dist loadgroup tests/generation tests/training tests/pretrained tests/sharing tests/lab
 
 tokenizers: $(VENV)/.installed
 	$(BIN)/python -m pencil_hf.lab.bundle tokenizer
