@@ -56,7 +56,7 @@ def evaluate(
 
 def judge(setting: Setting, problem: Any, run: Run, words: list[str]) -> Outcome:
     """Compares a run, whose trace is `words`, with the exact check and the solver's trace."""
-    expected, prompt = setting.completion(problem), len(run.prompt_ids)
+    expected, prompt = setting.reference(problem, len(words)) or [], len(run.prompt_ids)
     matches = list(map(eq, words, expected))
     wrong = None
     if False in matches:
@@ -67,7 +67,7 @@ def judge(setting: Setting, problem: Any, run: Run, words: list[str]) -> Outcome
         right=run.answer is not None and setting.problems.is_right(problem, run.answer),
         finished=run.stop_reason == "end",
         # The paper's measure: agreeing positions of the whole text, prompt included, over the longer length.
-        trace_rate=(prompt + sum(matches)) / (prompt + max(len(words), len(expected))),
+        trace_rate=(prompt + sum(matches)) / (prompt + max(len(words), len(expected))) if expected else 0.0,
         generated_tokens=run.generated_tokens,
         peak_context=run.peak_context,
         first_wrong_step=wrong,

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
-from .bundled import bundled_model, load_model
+from .bundled import load_model
 from .generation.generate import generate
-from .tasks import task_of_file
+from .generation.support import context_limit
 from .tasks.setting import Setting
+from .tasks.task import Task
 
 DEFAULT_BUDGET = 2_000_000
 
@@ -42,15 +43,20 @@ class Solver:
         model = load_model(source).to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         return cls(model, AutoTokenizer.from_pretrained(model.name_or_path), Setting.from_config(model.config))
 
-    @classmethod
-    def for_file(cls, path: str | Path, model: str | Path | None = None) -> "Solver":
-        """The given model, or else the bundled one for this kind of file."""
-        return cls.load(model or bundled_model(task_of_file(Path(path)).name))
+    def check(self, task: Task, problem: Any) -> None:
+        """Raises `ValueError` with the cause, unless the model can take this problem."""
+        if task.name != self.setting.task:
+            raise ValueError(f"it is a {task.name} problem, but the model is for {self.setting.task}")
+        length, limit = len(self.setting.prompt(problem)), context_limit(self.model.config)
+        if limit and length > limit:
+            raise ValueError(f"too large: its prompt has {length:,} tokens; the model takes up to {limit:,}")
 
     def run(
         self, problems: Sequence[Any], *, budget: int = DEFAULT_BUDGET, streamer: Any = None, trace: bool = False
     ) -> list[Run]:
         """Generates greedily for all the problems at once. Raises `ValueError` for one beyond the model's range."""
+        if not problems:
+            return []
         prompts = [self.tokenizer.convert_tokens_to_ids(self.setting.prompt(problem)) for problem in problems]
         inputs = self.tokenizer.pad({"input_ids": prompts}, padding_side="left", return_tensors="pt", verbose=False)
         output = generate(

@@ -17,13 +17,25 @@ def bundled_model(task: str) -> Path:
 
 def load_model(source: str | Path) -> "PreTrainedModel":
     """Loads a bundled model by its task's name, a folder, or a model on the Hub. It runs no code from the source."""
+    from safetensors import SafetensorError
     from transformers import AutoModelForCausalLM
 
+    is_folder = Path(source, "config.json").is_file()
     if isinstance(source, str) and source in _folders():
+        if is_folder:
+            raise ValueError(f"{source} is both a folder and a bundled model: give ./{source} or {_folders()[source]}")
         source = bundled_model(source)
-    elif not Path(source, "config.json").is_file() and (Path(source).exists() or str(source).count("/") != 1):
+    elif not is_folder and not _is_hub_name(source):
         raise ValueError(f"{source} is not a model: expected {', '.join(_folders())}, a model's folder or a Hub name")
-    return AutoModelForCausalLM.from_pretrained(source, trust_remote_code=False)
+    try:
+        return AutoModelForCausalLM.from_pretrained(source, trust_remote_code=False)
+    except SafetensorError as error:
+        raise ValueError(f"the weights in {source} are damaged: {error}") from None
+
+
+def _is_hub_name(source: str | Path) -> bool:
+    """A mistyped folder under one that exists, such as runs/, must not fetch a stranger's model."""
+    return isinstance(source, str) and source.count("/") == 1 and not Path(source).parent.exists()
 
 
 def _folders() -> dict[str, Path]:

@@ -9,6 +9,7 @@ import typer
 
 from .data import data
 from .evaluate import evaluate
+from .options import printable
 from .solve import solve
 from .train import train
 from .turing import turing
@@ -28,8 +29,10 @@ def _with_plain_errors(command: Callable[..., None]) -> Callable[..., None]:
     def run(**options: Any) -> None:
         try:
             command(**options)
+        except BrokenPipeError:
+            raise  # the reader has left, as `head` does, and typer ends quietly
         except (ValueError, OSError, NotImplementedError) as error:
-            print(f"error: {error}", file=sys.stderr)
+            print(printable(f"error: {error}"), file=sys.stderr)
             raise typer.Exit(1) from None
 
     return run

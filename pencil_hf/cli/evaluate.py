@@ -20,7 +20,10 @@ def evaluate(
     budget: Budget = 2_000_000,
     as_json: AsJson = False,
 ) -> None:
-    """Measure accuracy, trace rate, tokens and context at each size, on problems that training never sees."""
+    """Measure accuracy, trace rate, tokens and context at each size, by default on fresh test problems."""
+    if problems and varied:
+        raise ValueError("--varied applies to fresh problems, so it cannot be used with --problems")
+
     from accelerate import PartialState
     from rich.console import Console
     from rich.progress import Progress

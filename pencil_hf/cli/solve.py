@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from .options import AsJson, Budget, hide_loading_bars
+from .options import AsJson, Budget, hide_loading_bars, printable
 
 if TYPE_CHECKING:
     from ..solving import Run, Solver
@@ -30,6 +30,7 @@ def solve(
     as_json: AsJson = False,
 ) -> None:
     """Solve problem files. Exits with 1 unless each gets an answer that the exact check agrees with."""
+    from ..bundled import bundled_model
     from ..solving import Solver
     from ..tasks import task_of_file
 
@@ -42,10 +43,8 @@ def solve(
         try:
             task = task_of_file(Path(file))
             problem = task.read(Path(file))
-            solver = load(model or task.name)
-            if solver.setting.task != task.name:
-                raise ValueError(f"it is a {task.name} problem, but the model is for {solver.setting.task}")
-            solver.setting.prompt(problem)
+            solver = load(model or bundled_model(task.name))
+            solver.check(task, problem)
         except (ValueError, OSError) as error:
             return None, file, getattr(error, "strerror", None) or str(error)
         return solver, file, problem
@@ -58,7 +57,7 @@ def solve(
             text += f"\n  prompt ids: {result['prompt_ids']}"
         all_solved &= result["answer"] is not None
         failed = "error" in result and not as_json
-        print(json.dumps(result) if as_json else text, file=sys.stderr if failed else sys.stdout, flush=True)
+        print(json.dumps(result) if as_json else printable(text), file=sys.stderr if failed else sys.stdout, flush=True)
     if not all_solved:
         raise typer.Exit(1)
 

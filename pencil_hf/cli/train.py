@@ -55,5 +55,8 @@ def train(
 
     hide_loading_bars()
     print(f"Training {chosen.steps:,} steps into {folder}", file=sys.stderr)
-    training.train(chosen, folder, resume=resume, exclude=exclude or (), workers=workers, on_evaluation=report)
-    print(f"Saved {folder}. Measure it with: pencil eval {folder}", file=sys.stderr)
+    model = training.train(chosen, folder, resume=resume, exclude=exclude or (), workers=workers, on_evaluation=report)
+    if hasattr(model.config, "pencil_task"):
+        print(f"Saved {folder}. Measure it with: pencil eval {folder}", file=sys.stderr)
+    else:
+        print(f"Saved {folder}. Its words are the file's own, so use it from Python or `pencil view`", file=sys.stderr)

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from .options import printable
+
 if TYPE_CHECKING:
     from ..theory.turing import Run
 
@@ -61,7 +63,7 @@ def turing(
 
 
 def _describe(run: "Run") -> str:
-    return (
+    return printable(
         f"{OUTCOMES[str(run.stop_reason)].format(**run._asdict())}\n"
         f"tape          {run.tape or '(blank)'}\n"
         f"non-blank     {run.nonblank:,}\n"

@@ -51,6 +51,7 @@ def view(
 
 def _solve(file: Path, model: str | None, budget: int) -> "Page":
     from .. import viewer
+    from ..bundled import bundled_model
     from ..generation.output import UNFINISHED
     from ..solving import Solver
     from ..tasks import task_of_file
@@ -58,11 +59,10 @@ def _solve(file: Path, model: str | None, budget: int) -> "Page":
     try:
         task = task_of_file(file)
         problem = task.read(file)
+        solver = Solver.load(model or bundled_model(task.name))
+        solver.check(task, problem)
     except ValueError as error:
         raise ValueError(f"{file}: {error}") from None
-    solver = Solver.for_file(file, model)
-    if solver.setting.task != task.name:
-        raise ValueError(f"{file} is a {task.name} problem, but the model is for {solver.setting.task}")
     streamer = viewer.LiveView(solver.tokenizer, transient=True) if sys.stderr.isatty() else None
     (run,) = solver.run([problem], budget=budget, streamer=streamer, trace=True)
 
@@ -74,7 +74,8 @@ def _solve(file: Path, model: str | None, budget: int) -> "Page":
         note = "The exact check agrees with the model's answer."
     else:
         note = f"The model answers {task.describe(run.answer)}, and the exact check agrees."
-    reference = solver.tokenizer.convert_tokens_to_ids(solver.setting.completion(problem))
+    words = solver.setting.reference(problem, run.generated_tokens)
+    reference = solver.tokenizer.convert_tokens_to_ids(words) if words else None
     return viewer.view(solver.tokenizer, run.prompt_ids, run.trace or [], reference, title=file.name, note=note)
 
 
@@ -90,13 +91,9 @@ def _record(file: Path, row: int) -> dict[str, str]:
 
 def _play_record(record: dict[str, str], title: str) -> "Page":
     from .. import viewer
-    from ..tasks.vocabulary import word_tokenizer
+    from ..tasks.vocabulary import word_tokenizer, words_in
 
-    splitter = word_tokenizer([])
-    text = f"{record['prompt']} {record['completion']}"
-    for special in splitter.get_vocab():
-        text = text.replace(special, " ")
-    words = [word for word, _ in splitter.backend_tokenizer.pre_tokenizer.pre_tokenize_str(text)]
+    words = words_in(f"{record['prompt']} {record['completion']}")
     note = "The trace as written in the file, one token a word. No model was run."
     return viewer.view(word_tokenizer(words), record["prompt"], record["completion"], title=title, note=note)
 

@@ -1,5 +1,6 @@
 """What a trained model's card says: its range, its command and its cost."""
 
+from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 from random import Random
@@ -14,6 +15,8 @@ from .problems import draw
 from .recipes import RECIPES, Recipe
 
 MODES = {"pencil": "under PENCIL", "cot": "as a chain of thought", "answer": "reduced to its answer"}
+# What `pencil train` has no option for.
+FIXED = ("task", "style", "ramp", "largest", "varied", "window", "architecture", "heads")
 
 
 def describe_run(model: PreTrainedModel, recipe: Recipe, setting: Setting, history: list[dict[str, Any]]) -> None:
@@ -35,17 +38,22 @@ def describe_run(model: PreTrainedModel, recipe: Recipe, setting: Setting, histo
     describe_model(model, prompt=" ".join(setting.prompt(example)[1:]), summary=summary)
 
 
-def command_for(recipe: Recipe) -> str:
+def command_for(recipe: Recipe, exclude: Iterable[Path] = ()) -> str:
     """The nearest named recipe, and the options that turn it into this one."""
 
     def differences(name: str) -> dict[str, Any]:
         return {key: value for key, value in asdict(recipe).items() if value != getattr(RECIPES[name], key)}
 
-    name = min((name for name in RECIPES if RECIPES[name].task == recipe.task), key=lambda n: len(differences(n)))
+    def distance(name: str) -> tuple[int, int]:
+        changes = differences(name)
+        return sum(key in FIXED or value is None for key, value in changes.items()), len(changes)
+
+    name = min((name for name in RECIPES if RECIPES[name].task == recipe.task), key=distance)
     options = differences(name)
     if options.pop("min_size", None) or "max_size" in options:
         options.pop("max_size", None)
         options["sizes"] = f"{recipe.min_size}-{recipe.max_size}"
     # A card is published, so it gives files by name and not by where they were.
     options |= {key: Path(options[key]).name for key in ("data", "start_from") if options.get(key)}
-    return " ".join(["pencil train", name, *(f"--{key.replace('_', '-')} {value}" for key, value in options.items())])
+    pairs = [*options.items(), *(("exclude", Path(file).name) for file in exclude)]
+    return " ".join(["pencil train", name, *(f"--{key.replace('_', '-')} {value}" for key, value in pairs)])

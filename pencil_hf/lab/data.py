@@ -1,6 +1,8 @@
 """Data sets of problems and traces, written as they are made."""
 
+import glob
 import json
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing import Pool
@@ -11,6 +13,9 @@ from tempfile import TemporaryDirectory
 
 from ..tasks.setting import Setting
 from .problems import draw
+
+# Other settings can give some of the same lines, so resuming compares more than the last.
+LINES_COMPARED = 64
 
 
 @dataclass(frozen=True)
@@ -51,33 +56,39 @@ def write_examples(
         raise ValueError(f"{output} already exists; choose another name")
     if lines.exists() and not resume:
         raise ValueError(f"{lines} already exists; pass --resume to continue it, or choose another name")
-    for index in range(len(examples.sizes)):
-        examples.line(index)  # a size that the task does not have fails here, before any file is made
+    for size in examples.sizes:  # one that the task does not have fails here, before any file is made
+        draw(examples.setting.problems, Random(0), size, varied=examples.varied == 1, test=examples.test)
 
     done, length = _finished_part(examples, lines, count) if lines.exists() else (0, 0)
     lines.parent.mkdir(parents=True, exist_ok=True)
-    with Pool(workers, signal, (SIGINT, SIG_IGN)) as pool, lines.open("ab", buffering=0) as file:
+    with Pool(workers, signal, (SIGINT, SIG_IGN)) as pool, lines.open("ab") as file:
         file.truncate(length)
         for line in pool.imap(examples.line, range(done, count), chunksize=16):
             file.write(line)
+            file.flush()
             on_progress(done := done + 1)
     if lines != output:
         from datasets import Dataset
 
-        with TemporaryDirectory(dir=lines.parent) as cache:
-            Dataset.from_json(str(lines), cache_dir=cache).save_to_disk(str(output))
+        # The folder appears whole or not at all, so an interruption here can be resumed too.
+        with TemporaryDirectory(dir=lines.parent) as scratch:
+            Dataset.from_json(glob.escape(str(lines)), cache_dir=scratch).save_to_disk(f"{scratch}/rows")
+            Path(scratch, "rows").replace(output)
         lines.unlink()
 
 
 def _finished_part(examples: Examples, lines: Path, count: int) -> tuple[int, int]:
     """The number of whole lines in an interrupted file, and their length."""
-    done, length, last, torn = 0, 0, b"", b""
+    done, length, torn = 0, 0, b""
+    last: deque[bytes] = deque(maxlen=LINES_COMPARED)
     with lines.open("rb") as file:
         for line in file:
             if line.endswith(b"\n"):
-                done, length, last = done + 1, length + len(line), line
+                done, length = done + 1, length + len(line)
+                last.append(line)
             else:
                 torn = line
-    if done > count or (done and last != examples.line(done - 1)) or not examples.line(done).startswith(torn):
+    same = all(line == examples.line(index) for index, line in enumerate(last, done - len(last)))
+    if done > count or not same or not examples.line(done).startswith(torn):
         raise ValueError(f"{lines} was written with other settings, so it cannot be resumed")
     return done, length

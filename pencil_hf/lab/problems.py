@@ -3,14 +3,13 @@
 import zlib
 from collections import defaultdict
 from collections.abc import Collection
-from itertools import chain
 from pathlib import Path
 from random import Random
 from typing import Any
 
 from ..tasks.setting import Setting
 from ..tasks.task import Task
-from .records import read_problems
+from .records import problem_of, read_records
 
 # One problem in so many, by a hash of its prompt, is kept for testing.
 TEST_SHARE = 16
@@ -20,6 +19,11 @@ ATTEMPTS = 10_000
 def fingerprint(task: Task, problem: Any) -> str:
     """The same for problems that the stepwise model could not tell apart."""
     return " ".join(task.styles["stepwise"].prompt(problem))
+
+
+def is_test(key: str) -> bool:
+    """Whether the problem with this fingerprint is kept for testing."""
+    return zlib.crc32(key.encode()) % TEST_SHARE == 0
 
 
 def draw(task: Task, rng: Random, size: int, *, varied: bool, test: bool, excluded: Collection[str] = ()) -> Any:
@@ -32,7 +36,7 @@ def draw(task: Task, rng: Random, size: int, *, varied: bool, test: bool, exclud
             if not varied:
                 raise
             continue  # the wider distribution sometimes overshoots the range
-        if (zlib.crc32(key.encode()) % TEST_SHARE == 0) == test and key not in excluded:
+        if is_test(key) == test and key not in excluded:
             return problem
     raise ValueError(f"cannot draw a {task.name} problem of size {size}: there are too few, or they are too large")
 
@@ -42,17 +46,22 @@ def problems_by_size(
 ) -> dict[int, list[Any]]:
     """Up to `count` test problems of each size: a file's, or fresh ones. Refuses any beyond the setting's range."""
     task, groups = setting.problems, defaultdict(list)
+
+    def in_range(problem: Any) -> Any:
+        setting.prompt(problem)
+        return problem
+
+    def if_wanted(record: dict[str, Any]) -> Any:
+        problem = problem_of(record, task)
+        return in_range(problem) if sizes is None or problem.size in sizes else None
+
     if file is not None:
-        for problem in read_problems(file, task):
-            if sizes is None or problem.size in sizes:
-                groups[problem.size].append(problem)
+        for problem in filter(None, read_records(file, if_wanted)):
+            groups[problem.size].append(problem)
     else:
         for size in sizes or [size for size in task.paper_sizes if size <= setting.max_size] or [setting.max_size]:
             rng = Random(f"test {seed} {size}")
-            groups[size] = [draw(task, rng, size, varied=varied, test=True) for _ in range(count or 100)]
+            groups[size] = [in_range(draw(task, rng, size, varied=varied, test=True)) for _ in range(count or 100)]
     if not groups:
         raise ValueError(f"{file} has no problems{' of these sizes' if sizes else ''}")
-    chosen = {size: groups[size][:count] for size in sorted(groups)}
-    for problem in chain.from_iterable(chosen.values()):
-        setting.prompt(problem)
-    return chosen
+    return {size: groups[size][:count] for size in sorted(groups)}

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,7 +15,7 @@ MAX_LINE_BYTES = 1 << 26
 
 def read_problems(path: Path, task: Task) -> list[Any]:
     """The problems in a file that `pencil data` wrote, or in one of the paper's test sets."""
-    return list(_read(path, lambda record: task.from_record(_problem_of(record))))
+    return list(read_records(path, lambda record: problem_of(record, task)))
 
 
 def read_traces(path: str | Path) -> Iterator[dict[str, str]]:
@@ -22,15 +23,16 @@ def read_traces(path: str | Path) -> Iterator[dict[str, str]]:
 
     A line has those two fields, or a `"text"` that holds both, as in the data.jsonl files of the paper's authors.
     """
-    return _read(Path(path), _trace_of)
+    return read_records(Path(path), trace_of)
 
 
-def _problem_of(record: dict[str, Any]) -> Any:
-    return json.loads(record["problem"]) if "problem" in record else record
+def problem_of(record: dict[str, Any], task: Task) -> Any:
+    problem = record.get("problem", record)
+    return task.from_record(_as_object(json.loads(problem) if isinstance(problem, str) else problem))
 
 
-def _trace_of(record: dict[str, Any]) -> dict[str, str]:
-    if "text" in record and "completion" not in record:
+def trace_of(record: dict[str, Any]) -> dict[str, str]:
+    if isinstance(record.get("text"), str) and "completion" not in record:
         prompt, found, completion = record["text"].removeprefix(START).removesuffix(END).partition(END_OF_PROMPT)
         if not found:
             raise ValueError(f"its text has no {END_OF_PROMPT}")
@@ -40,24 +42,41 @@ def _trace_of(record: dict[str, Any]) -> dict[str, str]:
     return {"prompt": record["prompt"], "completion": record["completion"]}
 
 
-def _read(path: Path, convert: Callable[[dict[str, Any]], Item]) -> Iterator[Item]:
+def read_records(path: Path, convert: Callable[[dict[str, Any]], Item]) -> Iterator[Item]:
+    """Yields `convert(record)` for each line or row. Whatever is wrong with one raises `ValueError` with its place."""
     if path.is_dir():
-        from datasets import load_from_disk
+        from datasets import Dataset, load_from_disk
 
-        yield from map(convert, load_from_disk(str(path)))
+        if not isinstance(rows := load_from_disk(str(path)), Dataset):
+            raise ValueError(f"{path} holds several splits; give the folder of one: {', '.join(rows)}")
+        for number, row in enumerate(rows):
+            with _naming(f"{path}, row {number}"):
+                yield convert(row)
         return
     with path.open("rb") as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES + 1), b""), 1):
-            try:
+            with _naming(f"{path}, line {number}"):
                 if len(line) > MAX_LINE_BYTES:
                     raise ValueError(f"longer than the limit of {MAX_LINE_BYTES:,} bytes")
                 if text := line.decode("utf-8-sig").strip():
-                    if not isinstance(record := json.loads(text), dict):
-                        raise ValueError("expected a JSON object")
-                    yield convert(record)
-            except json.JSONDecodeError as error:
-                raise ValueError(f"{path}, line {number}: not one whole JSON object: {error.msg}") from None
-            except KeyError as error:
-                raise ValueError(f"{path}, line {number}: no field {error}") from None
-            except (ValueError, TypeError, AttributeError, RecursionError) as error:
-                raise ValueError(f"{path}, line {number}: {error}") from None
+                    yield convert(_as_object(json.loads(text)))
+
+
+def _as_object(value: Any) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise ValueError("expected a JSON object")
+    return value
+
+
+@contextmanager
+def _naming(place: str) -> Iterator[None]:
+    try:
+        yield
+    except UnicodeDecodeError:
+        raise ValueError(f"{place}: not UTF-8 text; save the file as UTF-8") from None
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{place}: not one whole JSON object: {error.msg}") from None
+    except KeyError as error:
+        raise ValueError(f"{place}: no field {error}") from None
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{place}: {error}") from None

@@ -1,8 +1,11 @@
 """A recipe's rows for `Trainer`: made on demand, or read from a file."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from hashlib import sha256
 from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple
@@ -11,12 +14,12 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from ..tasks.setting import Setting
-from ..tasks.vocabulary import WORD, word_tokenizer
-from ..training.markers import marker_ids
+from ..tasks.vocabulary import word_tokenizer, words_in
+from ..training.markers import CALL, RETURN, marker_ids
 from ..training.packing import UNSUPERVISED, cut_into_windows
-from .problems import draw, fingerprint
+from .problems import draw, fingerprint, is_test
 from .recipes import Recipe
-from .records import read_problems, read_traces
+from .records import problem_of, read_problems, read_records, trace_of
 
 TEST_ROWS = 32
 ATTEMPTS = 1000
@@ -83,20 +86,24 @@ class Material(NamedTuple):
     tokenizer: PreTrainedTokenizerBase
     train_rows: Any
     test_rows: Any
+    digest: str  # of the traces or the excluded problems, which decide the run as the recipe does
     fits_setting: bool = True  # False for a file in other words, whose model could not read our prompts
 
 
 def fresh_material(recipe: Recipe, setting: Setting, exclude: Collection[Path]) -> Material:
     task, tokenizer = setting.problems, setting.new_tokenizer()
-    task.styles[setting.style].prompt(
-        task.paper_problem(Random(0), max(recipe.max_size, task.paper_sizes.start))
-    )  # in range?
-    excluded = {fingerprint(task, problem) for file in exclude for problem in read_problems(file, task)}
+    # A size that the task does not have fails here, and not when the ramp gets there.
+    draw(task, Random(0), max(recipe.max_size, task.paper_sizes.start), varied=False, test=False)
+    excluded = set()
+    for problem in (problem for file in exclude for problem in read_problems(file, task)):
+        with suppress(ValueError):  # too large ever to be drawn
+            excluded.add(fingerprint(task, problem))
     test_rows = FreshRows(replace(recipe, steps=TEST_ROWS, rows=1, ramp=0), setting, tokenizer, test=True)
     return Material(
         tokenizer,
         FreshRows(recipe, setting, tokenizer, excluded=excluded),
         [test_rows[index] for index in range(TEST_ROWS)],
+        _digest(sorted(excluded)),
     )
 
 
@@ -104,18 +111,49 @@ def saved_material(recipe: Recipe, setting: Setting) -> Material:
     """The traces in `recipe.data`. The first few are held out, with any others that have the same prompts."""
     from ..training.tokenizing import tokenize_traces
 
-    traces = list(read_traces(str(recipe.data)))
+    traces = list(read_records(Path(str(recipe.data)), partial(_training_trace, setting)))
     held_out = {trace["prompt"] for trace in traces[: max(1, min(TEST_ROWS, len(traces) // 10))]}
     if all(trace["prompt"] in held_out for trace in traces):
         raise ValueError(f"{recipe.data} needs at least two different prompts: one is held out for evaluation")
+    if (mode := _mode_of([trace["completion"] for trace in traces])) != setting.mode:
+        raise ValueError(f"{recipe.data} is trained on as it is, so it needs --mode {mode}, not {setting.mode}")
+    texts = [text for trace in traces for text in trace.values()]
     tokenizer = setting.new_tokenizer()
     known = sorted(vocabulary := tokenizer.get_vocab(), key=vocabulary.__getitem__)
-    words = {word for trace in traces for text in trace.values() for word in WORD.findall(text)}
+    words = {word for text in texts for word in words_in(text)}
     if new := sorted(words.difference(known)):
         tokenizer = word_tokenizer([*known, *new])
-    rows = tokenize_traces(traces, tokenizer, window=recipe.window, max_context=recipe.context)
+    try:
+        rows = tokenize_traces(traces, tokenizer, window=recipe.window, max_context=recipe.context)
+    except ValueError as error:
+        raise ValueError(f"{recipe.data}: {error}") from None
     # A trace's first row opens with its prompt, and so do its later ones.
     openings = {tuple(tokenizer(prompt)["input_ids"]) for prompt in held_out}
     is_held_out = [any(tuple(ids[: len(opening)]) == opening for opening in openings) for ids in rows["input_ids"]]
     test, train = ([index for index, flag in enumerate(is_held_out) if flag == wanted] for wanted in (True, False))
-    return Material(tokenizer, rows.select(train), rows.select(test[:TEST_ROWS]), fits_setting=not new)
+    return Material(tokenizer, rows.select(train), rows.select(test[:TEST_ROWS]), _digest(texts), fits_setting=not new)
+
+
+def _training_trace(setting: Setting, record: dict[str, Any]) -> dict[str, str]:
+    """A line from `pencil data` says what problem it holds, so it can be checked against the recipe."""
+    trace = trace_of(record)
+    if record.keys() >= {"size", "problem"}:
+        problem = problem_of(record, setting.problems)
+        if trace["prompt"] != " ".join(setting.prompt(problem)[1:]):
+            raise ValueError(f"the recipe is for {setting.task} in the {setting.style} style, and this trace is not")
+        if is_test(fingerprint(setting.problems, problem)):
+            raise ValueError("a test problem, as from `pencil data --test`, which training must not see")
+    return trace
+
+
+def _mode_of(completions: list[str]) -> str:
+    if any(RETURN in completion for completion in completions):
+        return "pencil"
+    return "cot" if any(CALL in completion for completion in completions) else "answer"
+
+
+def _digest(texts: Iterable[str]) -> str:
+    digest = sha256()
+    for text in texts:
+        digest.update(text.encode() + b"\0")
+    return digest.hexdigest()

@@ -30,6 +30,7 @@ from .recipes import Recipe
 from .rows import fresh_material, saved_material
 
 RECIPE_FILE = "recipe.json"
+DIGEST_FILE = "data.sha256"
 EVALUATIONS = 20
 
 
@@ -52,6 +53,8 @@ def train(
     checkpoint = _checkpoint_to_resume(recipe, folder, resume)
     setting = Setting(recipe.task, recipe.style, recipe.mode, recipe.max_size)
     material = saved_material(recipe, setting) if recipe.data else fresh_material(recipe, setting, exclude)
+    if checkpoint and (folder / DIGEST_FILE).exists() and (folder / DIGEST_FILE).read_text() != material.digest:
+        raise ValueError(f"the run in {folder} began with other --exclude or --data files; resume it with the same")
     set_seed(recipe.seed)
     model = _new_model(recipe, material.tokenizer)
     earlier_history = _start_from(model, recipe.start_from) if recipe.start_from else []
@@ -76,13 +79,14 @@ def train(
     trainer.accelerator.wait_for_everyone()  # each process must have found the folder empty
     if trainer.is_world_process_zero():
         (folder / RECIPE_FILE).write_text(json.dumps(asdict(recipe), indent=2) + "\n")
+        (folder / DIGEST_FILE).write_text(material.digest)
     trainer.train(resume_from_checkpoint=checkpoint)
     entries = history.entries(trainer.state)
     if not entries or entries[-1]["step"] < recipe.steps:
         trainer.evaluate()
         entries = history.entries(trainer.state)
 
-    entries = continued(earlier_history, entries, command_for(recipe))
+    entries = continued(earlier_history, entries, command_for(recipe, exclude))
     model.config.use_cache = True  # Trainer turns it off
     if material.fits_setting:
         describe_run(model, recipe, setting, entries)

@@ -2,17 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from math import inf
 from typing import TYPE_CHECKING, Any
 
 from ..generation.rule import Markers, replay
 from ..training.markers import CALL, RETURN, SEP
 from . import TASKS
-from .task import Style, Task
+from .task import Style, Task, TraceTooLongError
 from .vocabulary import END, END_OF_PROMPT, START, word_tokenizer
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+# Twice the default budget of a run.
+MAX_REFERENCE_TOKENS = 4_000_000
 MODES = ("pencil", "cot", "answer")
 # Chain of thought writes this word in the place of [RETURN], so nothing is erased.
 PLAIN_RETURN = "return"
@@ -69,17 +72,26 @@ class Setting:
             raise ValueError(f"too large: {problem.size} {unit}; the model takes up to {self.max_size} {unit}")
         return [START, *words, END_OF_PROMPT]
 
-    def completion(self, problem: Any) -> list[str]:
+    def completion(self, problem: Any, limit: float = inf) -> list[str]:
         """The words that the solver writes after the prompt, the end token included."""
-        words = self.wording.trace(problem)
+        words = self.wording.trace(problem, limit)
         if self.mode == "cot":
             words = [PLAIN_RETURN if word == RETURN else word for word in words]
         if self.mode == "answer":
             words = replay([], words, WORD_MARKERS).context  # type: ignore[arg-type, assignment]
         return [*words, END]
 
+    def reference(self, problem: Any, generated: int) -> list[str] | None:
+        """The completion to compare a run of `generated` tokens with; `None` if it is too long to write out."""
+        try:
+            return self.completion(problem, max(MAX_REFERENCE_TOKENS, generated))
+        except TraceTooLongError:
+            return None
+
     def answer(self, problem: Any, words: Sequence[str]) -> Any:
-        """The answer in the words that survive a finished run."""
+        """The answer in the words that survive a finished run; `None` if it ended inside a call."""
+        if words.count(CALL) > words.count(PLAIN_RETURN):
+            return None
         return self.wording.answer(problem, [word for word in words if word not in (END, PLAIN_RETURN)])
 
 

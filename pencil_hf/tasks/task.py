@@ -10,6 +10,15 @@ Problem = TypeVar("Problem")
 MAX_FILE_BYTES = 1 << 20
 
 
+class TraceTooLongError(ValueError):
+    """A small problem can take a search of billions of tokens."""
+
+
+def check_length(words: Sequence[str], limit: float) -> None:
+    if len(words) > limit:
+        raise TraceTooLongError(f"the solver's trace is longer than {limit:,} tokens")
+
+
 @dataclass(frozen=True)
 class Style(Generic[Problem]):
     """One way to put a task into words.
@@ -18,14 +27,14 @@ class Style(Generic[Problem]):
         words: Every word that a prompt or a trace may hold, apart from the markers.
         limits: What the words can state, beyond the size.
         prompt: States a problem. Raises `ValueError`, giving the range, if the words cannot.
-        trace: Solves a problem in writing, markers included.
+        trace: Solves a problem in writing, markers included. Gives up with `TraceTooLongError` soon after a limit.
         answer: Reads the answer off the end of a finished run; `None` if there is none.
     """
 
     words: Sequence[str]
     limits: str
     prompt: Callable[[Problem], list[str]]
-    trace: Callable[[Problem], list[str]]
+    trace: Callable[[Problem, float], list[str]]
     answer: Callable[[Problem, Sequence[str]], Any]
 
 
@@ -64,5 +73,5 @@ class Task(Generic[Problem]):
         try:
             return self.parse(content.decode("utf-8-sig"))
         except UnicodeDecodeError as error:
-            line = content.count(b"\n", 0, error.start) + 1
+            line = error.object.count(b"\n", 0, error.start) + 1
             raise ValueError(f"line {line}: not UTF-8 text; save the file as UTF-8") from None

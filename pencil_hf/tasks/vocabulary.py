@@ -13,13 +13,21 @@ if TYPE_CHECKING:
 
 START, END_OF_PROMPT, END = "<|startoftext|>", "<|endofprompt|>", "<|endoftext|>"
 WORD = re.compile(r"\n|\S+")
+SPECIAL_WORDS = (END, START, END_OF_PROMPT, CALL, SEP, RETURN)
+
+
+def words_in(text: str) -> list[str]:
+    """The words that a tokenizer needs for `text`. A marker is a token even where it touches a word."""
+    for special in SPECIAL_WORDS:
+        text = text.replace(special, " ")
+    return WORD.findall(text)
 
 
 def word_tokenizer(words: Iterable[str]) -> "PreTrainedTokenizerFast":
     """A tokenizer for these words and the markers. It opens each text with the start token, and refuses other words."""
     from transformers import PreTrainedTokenizerFast  # slow to import, and `pencil data` needs only the words
 
-    vocabulary = dict.fromkeys([END, START, END_OF_PROMPT, CALL, SEP, RETURN, *words])
+    vocabulary = dict.fromkeys([*SPECIAL_WORDS, *words])
     ids = {word: index for index, word in enumerate(vocabulary)}
     # The unknown token is not in the vocabulary, so an unknown word raises.
     tokenizer = Tokenizer(models.WordLevel(ids, unk_token="[UNK]"))

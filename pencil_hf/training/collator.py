@@ -48,6 +48,8 @@ class PencilCollator:
                 raise ValueError("Each example needs 'input_ids' and 'labels': pass the data through tokenize_traces.")
             if "seq_lengths" in example and sum(example["seq_lengths"]) != len(example["input_ids"]):
                 raise ValueError("A trace was cut after tokenize_traces. With TRL, set SFTConfig(max_length=None).")
+            if 0 in example.get("attention_mask", ()):
+                raise ValueError("A row is padded, and its padding would be read as text. Give rows without padding.")
             try:
                 row.add(_as_list(example["input_ids"]), _as_list(example["labels"]), self.markers, self.max_context)
             except ValueError as error:

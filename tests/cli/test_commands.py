@@ -1,5 +1,7 @@
 import csv
+import errno
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -8,10 +10,11 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from typer.testing import CliRunner
 
-from pencil_hf import bundled_model
+from pencil_hf import bundled_model, enable_pencil, small_gpt2
 from pencil_hf.cli import app
 from pencil_hf.solving import Solver
 from pencil_hf.tasks import TASKS
+from pencil_hf.tasks.setting import Setting
 
 PROBLEMS = Path(__file__).parents[2] / "examples" / "problems"
 
@@ -60,6 +63,7 @@ def test_a_wrong_model_is_caught_by_the_check(tmp_path):
     ("arguments", "cause"),
     [
         (["solve", "f.cnf", "--model", "nowhere"], "is not a model"),
+        (["eval", "sat", "--problems", "f.jsonl", "--varied"], "cannot be used with"),
         (["data", "chess", "out.jsonl"], "unknown task"),
         (["data", "sat", "out.jsonl", "--sizes", "9-3"], "rising range"),
         (["train", "chess"], "unknown recipe"),
@@ -74,6 +78,52 @@ def test_bad_arguments_get_one_line(arguments, cause, tmp_path, monkeypatch):
     assert (result.exit_code, lines) == (1, [])
     assert cause in result.stderr.splitlines()[-1]
     assert not any(tmp_path.iterdir())
+
+
+def test_a_name_never_loads_another_model_than_the_one_meant(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(bundled_model("sat"), "sat")
+    Path("sat/model.safetensors").write_bytes(b"cut short")
+    assert "both a folder and a bundled model" in pencil("eval", "sat")[0].stderr
+    assert "weights in ./sat are damaged" in pencil("eval", "./sat")[0].stderr
+    assert "is not a model" in pencil("eval", "sat/typo")[0].stderr  # and is not looked up on the Hub
+    assert pencil("solve", PROBLEMS / "pigeons.cnf", "--max-tokens", 5)[1][0]["generated_tokens"] == 5
+
+
+def test_a_prompt_beyond_the_context_is_refused_and_the_other_files_are_tried(tmp_path):
+    tokenizer = (setting := Setting("sat", max_size=20)).new_tokenizer()
+    enable_pencil(model := small_gpt2(tokenizer, layers=1, width=8, context=16), tokenizer)
+    model.config.pencil_task = setting.to_config()
+    model.save_pretrained(tmp_path)
+    (small := tmp_path / "small.cnf").write_text("p cnf 1 1\n1 0\n")
+    files = PROBLEMS / "pigeons.cnf", PROBLEMS / "game.qdimacs", small
+    _, lines = pencil("solve", *files, "--model", tmp_path, "--max-tokens", 5)
+    assert "the model takes up to 16" in lines[0]["error"]
+    assert "the model is for sat" in lines[1]["error"]
+    assert lines[2]["generated_tokens"] > 0
+
+
+def test_a_problem_beyond_the_range_is_named_by_its_line(tmp_path):
+    (file := tmp_path / "f.jsonl").write_text(f'{{"clauses": [[1]]}}\n{{"clauses": [{list(range(1, 31))}]}}\n')
+    assert "f.jsonl, line 2: too large" in pencil("eval", "sat", "--problems", file)[0].stderr
+    assert pencil("eval", "sat", "--problems", file, "--sizes", 1)[1][0]["problems"] == 1
+
+
+def test_control_codes_in_files_and_names_do_not_reach_the_terminal(tmp_path):
+    code = "\x1b]0title\x07"
+    (machine := tmp_path / "machine.tm").write_text(f"0 _ 1 r halt{code}\n")
+    for arguments in ["solve", f"{code}\udcff.cnf"], ["eval", code], ["turing", str(machine)]:
+        output = CliRunner().invoke(app, arguments, catch_exceptions=False).output
+        assert "\\x1b]0" in output
+        assert not {"\x1b", "\x07"} & set(output)
+
+
+def test_a_closed_pipe_is_no_error(monkeypatch):
+    def closed(*arguments, **options):
+        raise BrokenPipeError(errno.EPIPE, "Broken pipe")
+
+    monkeypatch.setattr("pencil_hf.lab.data.write_examples", closed)
+    assert "error" not in pencil("data", "sat", "out.jsonl")[0].stderr
 
 
 @pytest.mark.parametrize("task", TASKS)

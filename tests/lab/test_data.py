@@ -1,7 +1,7 @@
 from dataclasses import replace
 
 import pytest
-from datasets import load_from_disk
+from datasets import Dataset, load_from_disk
 
 from pencil_hf import tokenize_traces
 from pencil_hf.lab.data import Examples, write_examples
@@ -39,4 +39,27 @@ def test_a_folder_tokenizes_to_the_ids_that_solving_uses(tmp_path):
 def test_a_size_that_the_task_lacks_leaves_no_file(tmp_path):
     with pytest.raises(ValueError, match="3 to 5 houses"):
         write_examples(replace(EXAMPLES, sizes=range(5, 7), varied=0), 4, tmp_path / "set.jsonl")
+    with pytest.raises(ValueError, match="3 to 5 houses"):
+        write_examples(replace(EXAMPLES, sizes=range(2, 4), varied=0.99), 4, tmp_path / "set.jsonl")
     assert not any(tmp_path.iterdir())
+
+
+def test_other_settings_are_noticed_even_if_the_last_line_agrees(tmp_path):
+    other = replace(EXAMPLES, sizes=range(3, 4))
+    assert other.line(2) == EXAMPLES.line(2)
+    write_examples(EXAMPLES, 3, tmp_path / "set.jsonl")
+    with pytest.raises(ValueError, match="other settings"):
+        write_examples(other, 4, tmp_path / "set.jsonl", resume=True)
+
+
+def test_a_folder_interrupted_while_saving_resumes(tmp_path, monkeypatch):
+    def interrupted(self, path, save=Dataset.save_to_disk):
+        save(self.select([0]), path)
+        raise KeyboardInterrupt
+
+    folder = tmp_path / "set[1]"  # which is no pattern
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Dataset, "save_to_disk", interrupted)
+        write_examples(EXAMPLES, 3, folder)
+    write_examples(EXAMPLES, 3, folder, resume=True)
+    assert len(read_problems(folder, EXAMPLES.setting.problems)) == 3

@@ -32,3 +32,17 @@ def test_an_unfinished_run_is_wrong():
     solver = Solver.load("sat")
     result = evaluate(solver, [solver.setting.problems.paper_problem(Random(0), 5)], budget=20)
     assert (result["accuracy"], result["unfinished"], result["max_tokens"]) == (0, 1, 20)
+
+
+def test_a_run_is_judged_even_if_the_solvers_trace_is_too_long_to_write_out(monkeypatch):
+    monkeypatch.setattr("pencil_hf.tasks.setting.MAX_REFERENCE_TOKENS", 10)
+    setting = Setting("sat", "paper")
+    formula = setting.problems.paper_problem(Random(0), 5)
+    run, words = Run([0] * 10, None, formula.value(), "end", 0, 0), setting.completion(formula)
+    assert judge(setting, formula, run, words).trace_rate == 1
+    outcome = judge(setting, formula, run, words[:5])
+    assert (outcome.right, outcome.trace_rate, outcome.first_wrong_step) == (True, 0, None)
+
+
+def test_no_problems_make_no_runs():
+    assert Solver.load("sat").run([]) == []

@@ -1,13 +1,17 @@
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 
 from pencil_hf.lab.card import command_for
+from pencil_hf.lab.data import Examples, write_examples
 from pencil_hf.lab.recipes import RECIPES
+from pencil_hf.lab.rows import saved_material
 from pencil_hf.lab.train import train
 from pencil_hf.solving import Solver
+from pencil_hf.tasks.setting import Setting
 
 TINY = {"steps": 4, "rows": 2, "layers": 1, "width": 32, "min_size": 3, "max_size": 3, "start_from": None}
 SAT = replace(RECIPES["sat"], **TINY)
@@ -29,6 +33,9 @@ def test_an_interrupted_run_resumes_to_the_same_weights(tmp_path):
         train(SAT, tmp_path / "broken")
     with pytest.raises(ValueError, match="not hold a run of this recipe"):
         train(replace(SAT, seed=1), tmp_path / "broken", resume=True)
+    (tests := tmp_path / "tests.jsonl").write_text(json.dumps({"clauses": [[1]]}) + "\n")
+    with pytest.raises(ValueError, match="other --exclude"):
+        train(SAT, tmp_path / "broken", resume=True, exclude=[tests])
     steps = []
     resumed = train(SAT, tmp_path / "broken", resume=True, on_evaluation=lambda entry: steps.append(entry["step"]))
     assert steps == [3, 4]
@@ -44,7 +51,7 @@ def test_an_interrupted_run_resumes_to_the_same_weights(tmp_path):
 
 
 def test_the_papers_architecture_trains_on_a_file_in_other_words(tmp_path):
-    lines = [{"text": f"q{n} <|endofprompt|> [CALL] think [SEP] a{n} [RETURN]"} for n in range(6)]
+    lines = [{"text": f"q{n} <|endofprompt|> [CALL] think[SEP] a{n}[RETURN]"} for n in range(6)]
     (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, lines)))
     recipe = replace(RECIPES["paper-sat"], **{**TINY, "width": 48, "steps": 1}, data=str(tmp_path / "data.jsonl"))
     assert train(recipe, tmp_path / "run").config.model_type == "gpt_neox"
@@ -56,3 +63,28 @@ def test_a_card_gives_the_options_that_differ_from_the_nearest_recipe():
     assert command_for(RECIPES["qbf"]) == "pencil train qbf"
     changed = replace(RECIPES["sat"], max_size=6, steps=7, data="/home/me/private/data.jsonl")
     assert command_for(changed) == "pencil train sat --steps 7 --data data.jsonl --sizes 1-6"
+    assert command_for(RECIPES["sat"], [Path("/home/me/test.jsonl")]) == "pencil train sat --exclude test.jsonl"
+
+
+def test_a_card_gives_no_option_that_the_command_lacks():
+    polish = RECIPES["sat-polish"]
+    shared = {key: getattr(polish, key) for key in ("steps", "learning_rate", "start_from", "seed")}
+    assert command_for(replace(RECIPES["sat"], **shared)).startswith("pencil train sat --steps")
+
+
+@pytest.mark.parametrize(
+    ("written", "test", "cause"),
+    [
+        (Setting("sat", mode="cot"), False, "needs --mode cot, not pencil"),
+        (Setting("sat", mode="answer"), False, "needs --mode answer, not pencil"),
+        (Setting("qbf"), False, "line 1: it has quantifiers"),
+        (Setting("sat", "paper"), False, "line 1: the recipe is for sat in the stepwise style"),
+        (Setting("sat"), True, "line 1: a test problem"),
+    ],
+)
+def test_a_file_that_the_recipe_would_mislabel_or_must_not_see_is_refused(written, test, cause, tmp_path):
+    write_examples(Examples(written, range(3, 4), test=test), 4, file := tmp_path / "data.jsonl")
+    recipe = replace(SAT, data=str(file))
+    with pytest.raises(ValueError, match=cause):
+        train(recipe, tmp_path / "run")
+    assert test or saved_material(recipe, written).fits_setting

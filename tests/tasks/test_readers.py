@@ -3,6 +3,7 @@ import json
 import unicodedata
 
 import pytest
+from datasets import Dataset, DatasetDict
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -66,6 +67,8 @@ def test_free_variables_are_outermost_existentials(tmp_path):
         ("f.cnf", "p cnf 2 2\n1 0\n2\n", "line 3: .*lacks its 0.*cut short"),
         ("f.cnf", "p cnf 2 3\n1 0\n2 0\n", "promises 3 clauses but 2 follow.*cut short"),
         ("f.cnf", "p cnf 2 1\n1 2 0\n0\n", "line 3: .*empty clause or a stray"),
+        ("f.cnf", "p cnf 2 2\n1 2 0\n0\n-1 0\n", "line 3: .*empty clause or a stray"),
+        ("f.cnf", b"\xef\xbb\xbfp cnf 1 0\nc \xe9\n", "line 2: not UTF-8"),
         ("f.cnf", "p cnf 2 1\n1 x 0\n", "line 2: expected an integer.*'x'"),
         ("f.cnf", "p cnf 2 1 1 2 0\n", "line 1: expected the header"),
         ("f.cnf", "p cnf 1 1\n1 0\n%\n-1 0\n", "line 4: .*after the %"),
@@ -79,6 +82,7 @@ def test_free_variables_are_outermost_existentials(tmp_path):
         ("f.json", CLEAN["f.json"][:40], r"line \d: not valid JSON"),
         ("f.json", "[" * 100_000, "nested too deeply"),
         ("f.json", '{"categories": {"a": ["x"], "a": ["y"]}, "clues": []}', "'a' stands twice"),
+        ("f.json", '{"categories": {"a": ["x"]}, "clues": [["at", "x", 1]], "Clues": []}', "'clues' stands twice"),
         ("f.json", '{"categories": {"a": ["x"], "b": ["x"]}, "clues": [["at", "x", 1]]}', "clue 1: .*several"),
         ("f.json", '{"categories": {"a": ["x"]}, "clues": [["at", "x", 0]]}', "clue 1: there is no house 0"),
         ("f.json", '{"categories": {"a": [1, 2, 3, 4, 5, 6]}, "clues": []}', "too large: 6 houses"),
@@ -108,7 +112,7 @@ def test_a_damaged_file_is_read_or_refused_but_never_crashes(name, start, length
     task = TASKS[{"f.cnf": "sat", "f.qdimacs": "qbf", "f.json": "puzzle"}[name]]
     with contextlib.suppress(ValueError):
         problem = task.parse(CLEAN[name][:start] + noise + CLEAN[name][start + length :])
-        assert task.styles["stepwise"].trace(problem)[-1] == "[RETURN]"
+        assert task.styles["stepwise"].trace(problem, 10_000)[-1] == "[RETURN]"
 
 
 def test_json_lines_as_people_save_them(tmp_path):
@@ -119,9 +123,20 @@ def test_json_lines_as_people_save_them(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "line", ['{"clauses": [[1', "[]", "{}", '{"clauses": [[0]]}', '{"clauses": 3}', "[" * 100_000], ids=len
+    "line",
+    ['{"clauses": [[1', "[]", "{}", '{"problem": "3"}', "[" * 100_000]
+    + [f'{{"clauses": {clauses}}}' for clauses in ("[[0]]", "3", '""', "[{}]")],
+    ids=lambda line: line[:20],
 )
 def test_a_bad_line_is_named(tmp_path, line):
     (path := tmp_path / "problems.jsonl").write_text('{"clauses": [[1]]}\n' + line)
     with pytest.raises(ValueError, match="problems.jsonl, line 2: "):
         read_problems(path, TASKS["sat"])
+
+
+def test_a_bad_folder_is_named(tmp_path):
+    DatasetDict(train=Dataset.from_list([{"question": "?"}])).save_to_disk(tmp_path)
+    with pytest.raises(ValueError, match="several splits.*train"):
+        list(read_traces(tmp_path))
+    with pytest.raises(ValueError, match="train, row 0: no field 'prompt'"):
+        list(read_traces(tmp_path / "train"))

@@ -12,6 +12,7 @@ from pencil_hf.lab.problems import draw, fingerprint
 from pencil_hf.tasks import TASKS
 from pencil_hf.tasks.formulas.formula import Formula
 from pencil_hf.tasks.setting import MODES, WORD_MARKERS, Setting
+from pencil_hf.tasks.task import TraceTooLongError
 
 SETTINGS = [(task, style) for task in TASKS for style in ("stepwise", "paper")]
 
@@ -45,6 +46,36 @@ def test_any_words_read_as_an_answer_or_none(name, style):
         assert answer is None or isinstance(answer, bool | dict)
 
 
+@pytest.mark.parametrize("mode", ["pencil", "cot"])
+def test_the_answer_of_an_inner_call_is_not_the_answer(mode):
+    assert Setting("sat", mode=mode).answer(None, "[CALL] [CALL] x1=T [SEP] False <|endoftext|>".split()) is None
+
+
+def impossible_puzzle(category):
+    """Three values that are all neighbours, beside 44 ** 4 arrangements of the other categories."""
+    categories = {name: [f"{name}{house}" for house in range(5)] for name in "abcde"}
+    loose = [["not_at", f"{name}{house}", house + 1] for name in "abcde" if name != category for house in range(5)]
+    ring = [["next", f"{category}{index}", f"{category}{(index + 1) % 3}"] for index in range(3)]
+    return TASKS["puzzle"].from_record({"categories": categories, "clues": loose + ring})
+
+
+@pytest.mark.parametrize("category", "ae")
+def test_the_check_finds_a_contradiction_without_trying_every_arrangement_of_the_rest(category):
+    assert impossible_puzzle(category).is_right(False)
+
+
+@pytest.mark.parametrize(("name", "style"), SETTINGS)
+def test_a_trace_too_long_to_write_out_stops_at_the_limit(name, style):
+    choices = [[variable, -variable] for variable in range(1, 19)]
+    problem = {
+        "sat": Formula.of([*choices, *product([19, -19], [20, -20])]),
+        "qbf": Formula.of(choices[:12], [("a", variable) for variable in range(1, 13)]),
+        "puzzle": impossible_puzzle("e"),
+    }[name]
+    with pytest.raises(TraceTooLongError):
+        Setting(name, style).completion(problem, limit=10_000)
+
+
 def test_the_truth_table_agrees_with_an_independent_solver():
     values = []
     for formula in sample("sat", 200, 20):
@@ -73,6 +104,7 @@ def test_the_puzzle_search_finds_every_grid_and_no_other():
         grids = [dict(zip(puzzle.categories, map(list, row), strict=True)) for row in rows]
         found = [puzzle.grid(places) for places in puzzle.solutions()]
         assert sorted(map(str, found)) == sorted(str(grid) for grid in grids if puzzle.is_right(grid))
+        assert puzzle.is_right(False) == (not found)
 
 
 def test_the_papers_distributions():

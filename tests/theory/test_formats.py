@@ -82,3 +82,9 @@ def test_malformed_machines(tmp_path, text, message):
 def test_a_table_with_a_gap_is_refused():
     with pytest.raises(ValueError, match="no rule for state 'A' and symbol '1'"):
         Machine({("A", "0"): Step("A", "1", 1)}, "A", "0")
+
+
+def test_a_huge_file_is_refused(tmp_path):
+    (path := tmp_path / "huge.tm").write_text("1RB1LB_1LA1RZ" + "\n" * 2**20)
+    with pytest.raises(ValueError, match="huge.tm: The file is too large"):
+        read_machine(path)

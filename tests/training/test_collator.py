@@ -176,3 +176,10 @@ def test_a_malformed_trace_is_reported_with_its_row(row, cause):
     collator = PencilCollator(MarkersOnly(), model=tiny_model("llama", context=16))
     with pytest.raises(ValueError, match=f"Row 1 .*{cause}"):
         collator([example([4], [5] * 15 + [END]), row])
+
+
+def test_a_padded_row_is_refused():
+    collator, row = PencilCollator(MarkersOnly(), model=tiny_model("llama")), example([END, 4], [5, END])
+    assert collator([row | {"attention_mask": [1, 1, 1, 1]}])["input_ids"].shape == (1, 4)
+    with pytest.raises(ValueError, match="padded"):
+        collator([row | {"attention_mask": [0, 1, 1, 1]}])

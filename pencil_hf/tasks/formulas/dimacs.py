@@ -15,7 +15,7 @@ def _parse(text: str, *, quantified: bool) -> Formula:
     prefix: dict[int, str] = {}
     clauses: list[list[int]] = []
     clause: list[int] = []
-    last_line, ended = 1, False
+    last_line, empty_line, ended = 1, 0, False
     for number, raw in enumerate(re.split(r"\r\n?|\n", text.lower()), 1):
         line = raw.strip()
         fields = COMMENT.sub("", line).split()
@@ -45,6 +45,7 @@ def _parse(text: str, *, quantified: bool) -> Formula:
                 if literal:
                     clause.append(literal)
                 else:
+                    empty_line = empty_line if clause else number
                     clauses.append(clause)
                     clause = []
         except ValueError as error:
@@ -59,8 +60,11 @@ def _parse(text: str, *, quantified: bool) -> Formula:
             f"line {last_line}: the header promises {promised} clauses but {len(clauses)} follow; "
             "the file looks cut short"
         )
-    if len(clauses) > promised and not clauses[-1]:
-        raise ValueError(f"line {last_line}: a 0 beyond the header's {promised} clauses: an empty clause or a stray?")
+    if len(clauses) > promised and empty_line:
+        raise ValueError(
+            f"line {empty_line}: is this 0 an empty clause or a stray? "
+            f"The header promises {promised} clauses, and with it there are {len(clauses)}"
+        )
     return Formula.of(clauses, ((kind, variable) for variable, kind in prefix.items()))
 
 

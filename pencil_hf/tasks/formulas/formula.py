@@ -24,7 +24,10 @@ class Formula:
 
     @classmethod
     def from_record(cls, record: Any) -> "Formula":
-        formula = cls.of(record["clauses"], record.get("prefix", ()))
+        clauses, prefix = record["clauses"], record.get("prefix", [])
+        if not _is_table(clauses) or not _is_table(prefix):
+            raise ValueError('"clauses" and "prefix" must be lists of lists')
+        formula = cls.of(clauses, prefix)
         numbers = [*(literal for clause in formula.clauses for literal in clause), *(v for _, v in formula.prefix)]
         if any(type(number) is not int or number == 0 for number in numbers):
             raise ValueError("literals and variables must be non-zero integers")
@@ -73,6 +76,10 @@ class Formula:
             when_true, when_false = table >> half, table & ((1 << half) - 1)
             table = when_true & when_false if kind == FOR_ALL else when_true | when_false
         return bool(table)
+
+
+def _is_table(rows: Any) -> bool:
+    return isinstance(rows, list | tuple) and all(isinstance(row, list | tuple) for row in rows)
 
 
 @cache

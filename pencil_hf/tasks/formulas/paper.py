@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from ...training.markers import CALL, RETURN, SEP
-from ..task import Style
+from ..task import Style, check_length
 from .formula import EXISTS, FOR_ALL, MAX_VARIABLES, Clause, Formula, read_verdict
 
 MAX_CLAUSES = 100
@@ -38,29 +38,41 @@ def _conjunction(clauses: Iterable[Clause]) -> str:
     return " ∧ ".join(map(_clause, clauses))
 
 
-def _sat_trace(formula: Formula) -> list[str]:
-    text: list[str] = []
+class _Writer:
+    """Collects a trace phrase by phrase."""
+
+    def __init__(self, limit: float) -> None:
+        self.words: list[str] = []
+        self.limit = limit
+
+    def __call__(self, text: str) -> None:
+        self.words += text.split()
+        check_length(self.words, self.limit)
+
+
+def _sat_trace(formula: Formula, limit: float) -> list[str]:
+    write = _Writer(limit)
 
     def call(clauses: Sequence[Clause]) -> bool:
-        text.append(f"{CALL} Question: {_conjunction(clauses)}")
+        write(f"{CALL} Question: {_conjunction(clauses)}")
         if not clauses or not all(clauses):
             value = not clauses
         elif unit := next((clause[0] for clause in clauses if len(clause) == 1), None):
-            text.append(f"Found {_literal(unit)}")
+            write(f"Found {_literal(unit)}")
             value = assume("Let", unit, clauses)
         else:
             lowest = min(abs(literal) for clause in clauses for literal in clause)
             value = assume("Try", lowest, clauses) or assume("Try", -lowest, clauses)
-        text.append(f"{SEP} Answer: {value} {RETURN}")
+        write(f"{SEP} Answer: {value} {RETURN}")
         return value
 
     def assume(verb: str, literal: int, clauses: Sequence[Clause]) -> bool:
-        text.append(f"{verb} {abs(literal)} = {literal > 0}")
+        write(f"{verb} {abs(literal)} = {literal > 0}")
         rest = [tuple(other for other in clause if other != -literal) for clause in clauses if literal not in clause]
         return call(rest) if rest and all(rest) else not rest
 
     call(_sayable(formula).clauses)
-    return " ".join(text).split()
+    return write.words
 
 
 def _qbf_prompt(formula: Formula) -> list[str]:
@@ -70,39 +82,39 @@ def _qbf_prompt(formula: Formula) -> list[str]:
     return " ".join([*prefix, ":", *clauses]).split()
 
 
-def _qbf_trace(formula: Formula) -> list[str]:
+def _qbf_trace(formula: Formula, limit: float) -> list[str]:
     formula = _sayable(formula)
     checks = [f"Check #{number} {_clause(clause)}" for number, clause in enumerate(formula.clauses)]
-    text: list[str] = []
+    write = _Writer(limit)
 
     def call(facts: frozenset[int]) -> bool:
-        text.append(f"{CALL} Question:")
+        write(f"{CALL} Question:")
         value = quantify(facts) if len(facts) < len(formula.prefix) else evaluate(facts)
-        text.append(f"{SEP} Answer: {value} {RETURN}")
+        write(f"{SEP} Answer: {value} {RETURN}")
         return value
 
     def quantify(facts: frozenset[int]) -> bool:
         kind, variable = formula.prefix[len(facts)]
-        text.append(f"prefix_from {QUANTIFIERS[kind]} {variable}")
+        write(f"prefix_from {QUANTIFIERS[kind]} {variable}")
         for literal in (-variable, variable):
-            text.append(f"Try {variable} = {literal > 0}")
+            write(f"Try {variable} = {literal > 0}")
             if (value := call(facts | {literal})) == (kind == EXISTS):
                 break
         return value
 
     def evaluate(facts: frozenset[int]) -> bool:
-        text.append("evaluate")
-        text.extend(f"{abs(literal)} = {literal > 0}" for literal in sorted(facts, key=abs))
+        write("evaluate")
+        write(" ".join(f"{abs(literal)} = {literal > 0}" for literal in sorted(facts, key=abs)))
         for check, clause in zip(checks, formula.clauses, strict=True):
             satisfied = not facts.isdisjoint(clause)
-            text.append(f"{check} {satisfied}")
+            write(f"{check} {satisfied}")
             if not satisfied:
                 return False
-        text.append("Formula = True")
+        write("Formula = True")
         return True
 
     call(frozenset())
-    return " ".join(text).split()
+    return write.words
 
 
 PAPER_SAT = Style(

@@ -12,7 +12,7 @@ is a conflict.
 """
 
 from ...training.markers import CALL, RETURN, SEP
-from ..task import Style
+from ..task import Style, check_length
 from .formula import EXISTS, FOR_ALL, MAX_VARIABLES, Formula, read_verdict
 
 MAX_CLAUSES = 100
@@ -50,7 +50,7 @@ def stepwise_style(*, quantified: bool, variables: int, clauses: int) -> Style[F
         words=WORDS,
         limits=f"{clauses} clauses with {MAX_LITERALS:,} literals in all",
         prompt=lambda formula: _prompt(state(formula), quantified),
-        trace=lambda formula: _Solver(state(formula), quantified).trace(),
+        trace=lambda formula, limit: _Solver(state(formula), quantified, limit).trace(),
         answer=read_verdict,
     )
 
@@ -69,10 +69,10 @@ def _prompt(formula: Formula, quantified: bool) -> list[str]:
 
 
 class _Solver:
-    def __init__(self, formula: Formula, quantified: bool) -> None:
+    def __init__(self, formula: Formula, quantified: bool, limit: float) -> None:
         self.clauses = formula.clauses
         self.kinds = {variable: kind for kind, variable in formula.prefix}
-        self.quantified = quantified
+        self.quantified, self.limit = quantified, limit
         self.words: list[str] = []
 
     def trace(self) -> list[str]:
@@ -82,6 +82,7 @@ class _Solver:
 
     def _decide(self, facts: set[int]) -> bool:
         """Finishes a call that has been opened, and whose facts have been written."""
+        check_length(self.words, self.limit)
         while not isinstance(outcome := self._propagate(facts), bool):
             self.words += [CALL, FACTS[outcome]]
             value = self._decide(facts | {outcome})

@@ -14,7 +14,9 @@ def _describe(grid: Any) -> str:
     if grid is False:
         return "no solution"
     houses = range(1, len(next(iter(grid.values()))) + 1)
-    rows = [[str(cell) for cell in (name, *values)] for name, values in [("house", houses), *grid.items()]]
+    rows = [
+        [" ".join(str(cell).split()) for cell in (name, *values)] for name, values in [("house", houses), *grid.items()]
+    ]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 

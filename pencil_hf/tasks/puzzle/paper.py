@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...training.markers import CALL, RETURN, SEP
-from ..task import Style
+from ..task import Style, check_length
 from . import english
 from .english import DIGITS, ITEMS, NUMBERS, PHRASES
 from .puzzle import FIRST_GIVEN_SECOND, FIRST_HOUSE, SECOND_GIVEN_FIRST, Clue, Puzzle, houses_in, is_settled
@@ -20,30 +20,35 @@ Cell = tuple[int, str]
 
 
 class _Solver:
-    def __init__(self, puzzle: Puzzle) -> None:
-        self.puzzle = puzzle
+    def __init__(self, puzzle: Puzzle, limit: float) -> None:
+        self.puzzle, self.limit = puzzle, limit
         self.groups = dict(zip(english.CATEGORIES, puzzle.groups, strict=False))
         self.cells = [(house, name) for house in range(puzzle.houses) for name in self.groups]
-        self.lines: list[str] = []
+        self.words: list[str] = []
 
     def trace(self) -> list[str]:
         self._call(self.puzzle.open_domains(), list(range(len(self.puzzle.clues))))
-        return [word for line in self.lines for word in (*line.split(), "\n")][:-1]
+        return self.words[:-1]
+
+    def _write(self, *lines: str) -> None:
+        for line in lines:
+            self.words += [*line.split(), "\n"]
+        check_length(self.words, self.limit)
 
     def _call(self, domains: list[int], clues: list[int]) -> list[int] | None:
         self._state(CALL, domains, clues)
         clues = [index for index in clues if not self._apply(domains, index)]
         self._state(f"{SEP} {CALL}", domains, clues)
-        self.lines.append(RETURN)
+        self._write(RETURN)
         solution = self._branch(domains, clues)
-        self.lines += [f"{SEP} Solution", *self._table(solution)] if solution else [f"{SEP} Fail"]
-        self.lines[-1] += f" {RETURN}"
+        *lines, last = [f"{SEP} Solution", *self._table(solution)] if solution else [f"{SEP} Fail"]
+        self._write(*lines, f"{last} {RETURN}")
         return solution
 
     def _branch(self, domains: list[int], clues: list[int]) -> list[int] | None:
         cells = {cell: self._candidates(domains, cell) for cell in self.cells}
         if not all(cells.values()) or not all(domains):
-            self.lines.append("Contradiction")
+            self._write("Contradiction")
             return None
         undecided = [cell for cell in self.cells if len(cells[cell]) > 1]
         if not undecided:
@@ -51,12 +56,12 @@ class _Solver:
             solved = all(is_settled(domains[item]) for item in self.puzzle.items)
             if solved and all(self.puzzle.clues[index].holds(places) for index in clues):
                 return domains
-            self.lines.append("Contradiction")
+            self._write("Contradiction")
             return None
         house, name = cell = min(undecided, key=lambda cell: len(cells[cell]))
-        self.lines.append(f"Branch on house {DIGITS[house]} {name} : {self._names(cells[cell])}")
+        self._write(f"Branch on house {DIGITS[house]} {name} : {self._names(cells[cell])}")
         for item in cells[cell]:
-            self.lines.append(f"Try {ITEMS[item]} in house {DIGITS[house]}")
+            self._write(f"Try {ITEMS[item]} in house {DIGITS[house]}")
             guess = [d & ~(1 << house) if other in self.groups[name] else d for other, d in enumerate(domains)]
             guess[item] = 1 << house
             if solution := self._call(guess, clues):
@@ -67,11 +72,11 @@ class _Solver:
         """Narrows `domains` by one clue. True if the clue now holds for good."""
         kind, first, second = clue = self.puzzle.clues[index]
         before = domains[:]
-        self.lines.append(f"Apply {NUMBERS[index]} {CALL}")
+        self._write(f"Apply {NUMBERS[index]} {CALL}")
         for group in self.groups.values():
             if first in group or second in group:
                 self._use_singles(domains, group)
-        self.lines.append(f"Clue says {ITEMS[first]} is {PHRASES[kind]} {ITEMS[second]}")
+        self._write(f"Clue says {ITEMS[first]} is {PHRASES[kind]} {ITEMS[second]}")
         if second < FIRST_HOUSE:
             self._remove(domains, second, ~SECOND_GIVEN_FIRST[kind][domains[first]], "it cannot stay there")
         self._remove(domains, first, ~FIRST_GIVEN_SECOND[kind][domains[second]], "it cannot stay there")
@@ -80,9 +85,9 @@ class _Solver:
             for cell in self.cells
             if (old := self._candidates(before, cell)) != (new := self._candidates(domains, cell))
         ]
-        self.lines += [SEP, *(changes or ["No change"]), RETURN]
+        self._write(SEP, *(changes or ["No change"]), RETURN)
         if done := _is_met(clue, domains):
-            self.lines.append(f"Clue {NUMBERS[index]} holds")
+            self._write(f"Clue {NUMBERS[index]} holds")
         return done
 
     def _use_singles(self, domains: list[int], group: range) -> None:
@@ -94,18 +99,18 @@ class _Solver:
             rivals = [other for other in group if other != item and domains[other] & domains[item]]
             if is_settled(domains[item]) and rivals:
                 place = DIGITS[houses_in(domains[item])[0]]
-                self.lines.append(f"Put {ITEMS[item]} in house {place} since it only fits here")
+                self._write(f"Put {ITEMS[item]} in house {place} since it only fits here")
                 for other in rivals:
                     domains[other] &= ~domains[item]
 
     def _remove(self, domains: list[int], item: int, houses: int, reason: str) -> None:
         for house in houses_in(domains[item] & houses):
-            self.lines.append(f"Remove {ITEMS[item]} from house {DIGITS[house]} since {reason}")
+            self._write(f"Remove {ITEMS[item]} from house {DIGITS[house]} since {reason}")
         domains[item] &= ~houses
 
     def _state(self, opening: str, domains: list[int], clues: list[int]) -> None:
         open_clues = " ".join(NUMBERS[index] for index in clues)
-        self.lines += [f"{opening} Table", *self._table(domains), f"Open clues : {open_clues}"]
+        self._write(f"{opening} Table", *self._table(domains), f"Open clues : {open_clues}")
 
     def _table(self, domains: list[int]) -> list[str]:
         lines = []
@@ -143,6 +148,6 @@ PAPER = Style(
     words=[*english.WORDS, "\n", *OWN_WORDS.split()],
     limits=english.LIMITS,
     prompt=english.state,
-    trace=lambda puzzle: _Solver(puzzle).trace(),
+    trace=lambda puzzle, limit: _Solver(puzzle, limit).trace(),
     answer=_answer,
 )

@@ -106,7 +106,7 @@ class Puzzle:
     def is_right(self, answer: Any) -> bool:
         """Whether `answer` is a grid that meets every clue, or is `False` and there is none."""
         if answer is False:
-            return next(self.solutions(), None) is None
+            return next(self.solutions(troubled_first=True), None) is None
         if not isinstance(answer, dict):
             return False
         places = [0] * FIRST_HOUSE + list(range(MAX_SIZE))
@@ -117,20 +117,28 @@ class Puzzle:
             places[group.start : group.stop] = map(row.index, values)
         return all(clue.holds(places) for clue in self.clues)
 
-    def solutions(self) -> Iterator[list[int]]:
-        """Each item's house, in every solution."""
+    def solutions(self, *, troubled_first: bool = False) -> Iterator[list[int]]:
+        """Each item's house, in every solution.
+
+        `troubled_first` prefers the items that have led to dead ends, so that a contradiction among a few is not
+        found again under every arrangement of the rest. It changes the order, on which seeded puzzles depend.
+        """
         groups = self.groups
         arcs = [(a, b, SECOND_GIVEN_FIRST[kind], FIRST_GIVEN_SECOND[kind]) for kind, a, b in self.clues]
         # Items that no clue names come last: they cannot cause a dead end.
         named = [item for item in self.items if any(item in clue[1:] for clue in self.clues)]
-        stack = [self.open_domains()]
+        trouble = [1] * FIRST_HOUSE
+        stack = [(self.open_domains(), 0)]
         while stack:
-            if not _narrow(domains := stack.pop(), arcs, groups):
+            domains, guessed = stack.pop()
+            if not _narrow(domains, arcs, groups):
+                trouble[guessed] += troubled_first
                 continue
             unsettled = [i for i in named if domains[i] & (domains[i] - 1)]
             if unsettled := unsettled or [i for i in self.items if domains[i] & (domains[i] - 1)]:
-                item = min(unsettled, key=lambda i: domains[i].bit_count())
-                stack += [[*domains[:item], 1 << house, *domains[item + 1 :]] for house in houses_in(domains[item])]
+                item = min(unsettled, key=lambda i: domains[i].bit_count() / trouble[i])
+                for house in houses_in(domains[item]):
+                    stack.append(([*domains[:item], 1 << house, *domains[item + 1 :]], item))
             else:
                 yield [domain.bit_length() - 1 for domain in domains]
 

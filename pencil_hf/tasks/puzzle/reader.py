@@ -2,6 +2,7 @@
 
 import json
 import unicodedata
+from collections.abc import Iterable
 from typing import Any
 
 from .puzzle import ABOUT_A_HOUSE, FIRST_HOUSE, MAX_CLUES, MAX_SIZE, RELATIONS, Clue, Puzzle
@@ -18,7 +19,8 @@ def parse_puzzle(text: str) -> Puzzle:
 
 
 def puzzle_from_record(record: Any) -> Puzzle:
-    fields = {_plain(key): value for key, value in record.items()} if isinstance(record, dict) else {}
+    pairs = record.items() if isinstance(record, dict) else ()
+    fields = _without_repeats((_plain(key), value) for key, value in pairs if _plain(key) in ("categories", "clues"))
     categories, clues = fields.get("categories"), fields.get("clues")
     if not isinstance(categories, dict) or not categories or not isinstance(clues, list):
         raise ValueError('a puzzle is a JSON object with "categories" (names and their values) and a list of "clues"')
@@ -28,14 +30,14 @@ def puzzle_from_record(record: Any) -> Puzzle:
         if len({_plain(value) for value in values}) < len(values):
             raise ValueError(f"category {name!r} has a value twice")
     blank = Puzzle(categories, ())
-    if any(len(values) != blank.houses for values in categories.values()):
-        counts = ", ".join(f"{name!r} has {len(values)}" for name, values in categories.items())
-        raise ValueError(f"every category needs one value for each house, but {counts}")
     if blank.size > MAX_SIZE or len(clues) > MAX_CLUES:
         raise ValueError(
             f"too large: {blank.houses} houses, {len(categories)} categories and {len(clues)} clues; "
             f"the limit is {MAX_SIZE} houses, {MAX_SIZE} categories and {MAX_CLUES} clues"
         )
+    if any(len(values) != blank.houses for values in categories.values()):
+        counts = ", ".join(f"{name!r} has {len(values)}" for name, values in categories.items())
+        raise ValueError(f"every category needs one value for each house, but {counts}")
     return Puzzle(categories, tuple(_clue(blank, clue, number) for number, clue in enumerate(clues, 1)))
 
 
@@ -72,7 +74,7 @@ def _plain(name: Any) -> str:
     return " ".join(unicodedata.normalize("NFKC", str(name)).casefold().split())
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_repeats(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     record: dict[str, Any] = {}
     for key, value in pairs:
         if key in record:

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...training.markers import CALL, RETURN, SEP
-from ..task import Style
+from ..task import Style, check_length
 from . import english
 from .english import ITEMS, NUMBERS
 from .puzzle import ANYWHERE, FIRST_GIVEN_SECOND, RELATIONS, SECOND_GIVEN_FIRST, Puzzle, houses_in, is_settled
@@ -24,8 +24,8 @@ SETS = ["{" + ",".join(str(house + 1) for house in houses_in(domain)) + "}" for 
 
 
 class _Solver:
-    def __init__(self, puzzle: Puzzle) -> None:
-        self.puzzle, self.items = puzzle, puzzle.items
+    def __init__(self, puzzle: Puzzle, limit: float) -> None:
+        self.puzzle, self.items, self.limit = puzzle, puzzle.items, limit
         self.words: list[str] = []
 
     def trace(self) -> list[str]:
@@ -36,6 +36,7 @@ class _Solver:
 
     def _search(self, domains: list[int]) -> list[int] | None:
         """Finishes a call that holds this table."""
+        check_length(self.words, self.limit)
         while (item := self._pick(domains)) is not None:
             lowest = domains[item] & -domains[item]
             self.words.append(CALL)
@@ -117,9 +118,9 @@ def _answer(puzzle: Puzzle, words: Sequence[str]) -> Any:
 
 
 STEPWISE = Style(
-    words=[*english.WORDS, *RELATIONS, *SETS, *["pick", "check", "forward", "backward", "fail", "solved"]],
+    words=[*english.WORDS, *RELATIONS, *SETS, "pick", "check", "forward", "backward", "fail", "solved"],
     limits=english.LIMITS,
     prompt=english.state,
-    trace=lambda puzzle: _Solver(puzzle).trace(),
+    trace=lambda puzzle, limit: _Solver(puzzle, limit).trace(),
     answer=_answer,
 )

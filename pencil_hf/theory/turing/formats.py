@@ -6,6 +6,7 @@ from string import ascii_uppercase, digits
 
 from .machine import HEAD_MARK, MOVES, Machine, Step, check_size
 
+MAX_FILE_CHARACTERS = 1 << 20
 UNDEFINED = "---"
 ANY = "*"
 MORPHETT_BLANK = "_"
@@ -17,7 +18,11 @@ TAPE_COMMENT = re.compile(r";.*\$INITIAL_TAPE:(.*)", re.IGNORECASE)
 def read_machine(path: str | Path, *, tape: str | None = None, start: str | None = None) -> Machine:
     """`parse_machine` on a file, whose name opens any error."""
     try:
-        return parse_machine(Path(path).read_text(encoding="utf-8-sig"), tape=tape, start=start)
+        with Path(path).open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_FILE_CHARACTERS + 1)
+        if len(text) > MAX_FILE_CHARACTERS:
+            raise ValueError(f"The file is too large: the limit is {MAX_FILE_CHARACTERS:,} characters.")
+        return parse_machine(text, tape=tape, start=start)
     except UnicodeDecodeError:
         raise ValueError(f"{path}: This is not UTF-8 text. Save the file as UTF-8.") from None
     except ValueError as error:
