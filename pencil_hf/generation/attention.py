@@ -1,71 +1,142 @@
 """Attention for a flat pass: every row's new tokens stand in one sequence, and each sees its own row's live keys."""
 
-from functools import partial
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from .cache import PencilCache
-from .tape import run_step
+from .cache import BLOCK, PencilCache
+from .masks import causal_mask
+from .tape import single_step
+from .twin import suits_onednn
 
-NO_WINDOW = 1 << 40
+LONGEST_SEGMENT = 128
+LARGEST_ROUNDED_SCORE = 32
 
-# (slot, start, first, count): tokens first... of the pass stand at positions start... of the cache's row `slot`.
-Segment = tuple[int, int, int, int]
+
+class Segment(NamedTuple):
+    """The next `tokens` tokens of a pass stand at positions `start`... of the cache's row `slot`."""
+
+    slot: int
+    start: int
+    tokens: int
+
+
+class Read(NamedTuple):
+    """One attention call: the cache's rows and positions, and an additive mask over those."""
+
+    slots: slice
+    positions: slice
+    mask: torch.Tensor
 
 
 def flat_attention(
     module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any, **kwargs: Any
 ) -> tuple[torch.Tensor, None]:
-    """The function that transformers calls. It hands over to the `FlatAttention` given to the forward pass."""
-    return kwargs["pencil_attention"](module.layer_idx, query, key, value, kwargs["scaling"]), None
+    """The function that transformers calls: `[1, heads, tokens, size]` each, to `[1, tokens, heads, size]`."""
+    # Query heads that share a key head become more queries of that one head, so its keys are read once.
+    query = query.unflatten(1, (key.shape[1], -1)).transpose(2, 3)  # [1, key heads, tokens, group, size]
+    key, value = key[0].transpose(0, 1), value[0].transpose(0, 1)  # [tokens, key heads, size]
+    attended = kwargs["pencil_attention"](module.layer_idx, query.flatten(2, 3), key, value, kwargs["scaling"])
+    return attended.view(query.shape).transpose(1, 2).flatten(2, 3), None
 
 
 class FlatAttention:
     """Writes a pass's keys and values to the cache, and attends. `windows` has each layer's sliding window."""
 
     def __init__(self, cache: PencilCache, windows: list[int | None]) -> None:
-        self.cache = cache
-        self.windows = [window or NO_WINDOW for window in windows]
+        self.cache, self.windows = cache, windows
+        self.by_products: dict[int, bool] = {}  # for each layer
+        # For each window, the mask of a segment that starts at `reach`. That of any other is a slice of it.
+        self.bands: dict[int | None, torch.Tensor] = {}
+        self.reach = 0
 
     def plan(self, segments: list[Segment]) -> None:
         """Sets out the next pass."""
-        self.segments = segments
-        self.rows = segments[-1][0] + 1
-        self.length = max([start + count for _, start, _, count in segments])
+        slots: list[int] = []
+        positions: list[int] = []
+        for slot, start, tokens in segments:
+            slots += [slot] * tokens
+            positions += range(start, start + tokens)
+        self.places = torch.from_numpy(np.array([slots, positions], dtype=np.int64)).unbind()
+        self.rows, self.length = slots[-1] + 1, max(positions) + 1
+        self.runs = _runs(segments)
+        self.reads: dict[int | None, list[Read]] = {}
+        if self.length > self.reach:
+            self.reach, self.bands = self.length * 5 // 4 + 256, {}
 
+    @single_step
     def __call__(
         self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float
     ) -> torch.Tensor:
-        """`[1, heads, tokens, size]` each, to `[1, tokens, heads, size]`."""
-        _, heads, tokens, size = query.shape
-        out = query.new_zeros(1, tokens, heads, size)
-        reserve = partial(self.cache.layer(layer).reserve, key, value)
-        window = self.windows[layer]
-        step = partial(self._attend, out, query, key, value, reserve, window, scale)
-        run_step(step, out, query, key, value)
-        return out
+        """`query` and the result are `[1, key heads, tokens * group, size]`."""
+        window, group = self.windows[layer], query.shape[2] // len(key)
+        if layer not in self.by_products:
+            self.by_products[layer] = _suits_products(query, key, scale)
+        if window not in self.reads:
+            self.reads[window] = [self._read(run, window, group, query.dtype) for run in self.runs]
 
-    def _attend(self, out: Any, query: Any, key: Any, value: Any, reserve: Any, window: int, scale: float) -> None:
-        keys, values = reserve(self.rows, self.length)
-        for slot, start, first, count in self.segments:
-            new, end, oldest = slice(first, first + count), start + count, max(start - window + 1, 0)
-            keys[slot, :, start:end] = key[0, :, new]
-            values[slot, :, start:end] = value[0, :, new]
-            out[:, new] = scaled_dot_product_attention(
-                query[:, :, new],
-                keys[slot : slot + 1, :, oldest:end],
-                values[slot : slot + 1, :, oldest:end],
-                _visible(count, end - oldest, window),
-                scale=scale,
-                enable_gqa=True,
-            ).transpose(1, 2)
+        by_products = self.by_products[layer]
+        keys, values = self.cache.layer(layer).reserve(key, value, self.rows, self.length, transpose_keys=by_products)
+        keys.transpose(1, 2).index_put_(self.places, key)
+        values.transpose(1, 2).index_put_(self.places, value)
+
+        attend = _attend_by_products if by_products else scaled_dot_product_attention
+        pieces = query.split_with_sizes([len(run) * run[0].tokens * group for run in self.runs], dim=2)
+        results = []
+        for piece, (slots, positions, mask) in zip(pieces, self.reads[window], strict=True):
+            live = keys[slots, :, positions], values[slots, :, positions]
+            if slots.stop - slots.start == 1:
+                results.append(attend(piece, *live, mask, scale=scale))
+            else:
+                by_row = piece[0].unflatten(1, (-1, group)).transpose(0, 1)  # [rows, key heads, group, size]
+                results.append(attend(by_row, *live, mask, scale=scale).transpose(0, 1).flatten(1, 2)[None])
+        return torch.cat(results, dim=2) if len(results) > 1 else results[0]
+
+    def _read(self, run: list[Segment], window: int | None, group: int, dtype: torch.dtype) -> Read:
+        starts, tokens = [segment.start for segment in run], run[0].tokens
+        # Whole blocks of keys: long ones for oneDNN, which builds a kernel for each new shape.
+        block = BLOCK if dtype == torch.bfloat16 else 16
+        oldest = max(min(starts) - window + 1, 0) // block * block if window else 0
+        stop = -(-(max(starts) + tokens) // block) * block
+        if len(run) > 1:
+            mask = causal_mask(torch.tensor(starts)[:, None, None], torch.arange(oldest, stop), window, dtype)
+        else:
+            shift = self.reach - starts[0]
+            mask = self._band(window, group, dtype)[: tokens * group, shift + oldest : shift + stop]
+        return Read(slice(run[0].slot, run[-1].slot + 1), slice(oldest, stop), mask)
+
+    def _band(self, window: int | None, group: int, dtype: torch.dtype) -> torch.Tensor:
+        if window not in self.bands:
+            positions = torch.arange(self.reach + LONGEST_SEGMENT + BLOCK)
+            band = causal_mask(positions[self.reach : -BLOCK], positions, window, dtype)
+            self.bands[window] = band.repeat_interleave(group, dim=0)
+        return self.bands[window]
 
 
-def _visible(queries: int, keys: int, window: int) -> torch.Tensor | None:
-    """Which of `keys` each of the last `queries` of them sees."""
-    if queries == 1:
-        return None
-    causal = torch.ones(queries, keys, dtype=torch.bool).tril_(keys - queries)
-    return causal.triu_(keys - queries - window + 1) if window < keys else causal
+def _runs(segments: list[Segment]) -> list[list[Segment]]:
+    """Neighbouring rows with one token each share a call. Any other segment has its own."""
+    runs = [[segments[0]]]
+    for before, segment in pairwise(segments):
+        if before.tokens == segment.tokens == 1 and before.slot + 1 == segment.slot:
+            runs[-1].append(segment)
+        else:
+            runs.append([segment])
+    return runs
+
+
+def _suits_products(query: torch.Tensor, key: torch.Tensor, scale: float) -> bool:
+    """Whether bfloat16 can hold this layer's scores. In some models they lie close together in the thousands."""
+    if query.dtype != torch.bfloat16 or not suits_onednn(query.dtype):
+        return False
+    scores = query[:, :, :BLOCK] @ key[:BLOCK].permute(1, 2, 0)
+    return float(scores.abs().max()) * scale < LARGEST_ROUNDED_SCORE
+
+
+def _attend_by_products(
+    query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, mask: torch.Tensor, scale: float
+) -> torch.Tensor:
+    """As transformers' eager attention does. In bfloat16, on transposed keys, it takes half the time of SDPA."""
+    return torch.add(mask, query @ keys.mT, alpha=scale).softmax(-1) @ values

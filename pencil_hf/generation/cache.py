@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers.cache_utils import Cache, DynamicLayer
 
-BLOCK = 64  # Buffers hold a whole number of these.
+BLOCK = 64  # Buffers hold whole blocks of this many positions.
 
 
 class PencilLayer(DynamicLayer):
@@ -19,13 +19,17 @@ class PencilLayer(DynamicLayer):
         self.buffers: list[torch.Tensor] = []  # keys and values, each [rows, heads, capacity, size]
         self._rows_held = self._capacity = 0
 
-    def reserve(self, keys: torch.Tensor, values: torch.Tensor, rows: int, length: int) -> list[torch.Tensor]:
+    def reserve(
+        self, keys: torch.Tensor, values: torch.Tensor, rows: int, length: int, transpose_keys: bool = False
+    ) -> list[torch.Tensor]:
         """The buffers, grown if need be to hold `length` such keys and values in each of `rows` rows."""
         if rows > self._rows_held or length > self._capacity:
             rows = max(rows, self._rows_held)
             capacity = self._capacity if length <= self._capacity else (length * 3 // 2 // BLOCK + 1) * BLOCK
             # Zeros, because masked places are still multiplied by their zero weight.
-            larger = [new.new_zeros(rows, new.shape[1], capacity, new.shape[3]) for new in (keys, values)]
+            larger = [new.new_zeros(rows, new.shape[1], capacity, new.shape[-1]) for new in (keys, values)]
+            if transpose_keys:  # in memory only: the shape stays
+                larger[0] = larger[0].view(rows, keys.shape[1], keys.shape[-1], capacity).mT
             for buffer, old in zip(larger, self.buffers, strict=False):
                 buffer[: self._rows_held, :, : self._capacity] = old
             self.buffers, self._rows_held, self._capacity = larger, rows, capacity

@@ -1,6 +1,5 @@
 """Forward passes without padding, for the common model families on a CPU."""
 
-from collections import Counter
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -8,7 +7,7 @@ import numpy as np
 import torch
 from transformers import AttentionInterface
 
-from .attention import FlatAttention, Segment, flat_attention
+from .attention import LONGEST_SEGMENT, FlatAttention, Segment, flat_attention
 from .cache import PencilCache
 from .drafts import Costs
 from .row import Row
@@ -24,11 +23,13 @@ FAMILIES = (
 KNOWN_PACKAGES = ("transformers.", "torch.nn.", "peft.")
 ATTENTION = "pencil_flat"
 UNUSED_MASK = torch.empty(0, 0, 0, 0)  # A 4D mask is passed through, which saves the model from making one.
-SEGMENT_TOKENS = 64  # Long reads are cut up so that threads share them and masks stay small.
+SEGMENT_TOKENS = LONGEST_SEGMENT // 2  # Long reads are cut up, so that they skip most of the keys ahead of them.
 PASS_TOKENS = 1024  # Bounds the activations of long prompts.
-TAPED_STATES = 1 << 17  # Tokens x width x layers. A tape keeps all activations, and a larger pass gains little by it.
-REPAID_AFTER = 32  # Nothing is recorded unless the budget leaves this many tokens to repay it.
-TAPED_AFTER = 4  # Recording costs several passes, so it waits until a size has come up this often.
+PACKED_BYTES = 1 << 31  # Packing copies the weights, so a larger model goes without.
+TAPED_STATES = 1 << 17  # A tape keeps all activations, and a pass with more than these gains little by it.
+WARM_UP = 512  # Packing and recording wait until the run has cost this many tokens' work,
+REPAID_AFTER = 32  # and need room for this many more tokens in a row to repay them.
+COSTS = Costs(of_pass=24, of_row=4, block=4, first_chance=0.35)
 
 
 def runs_flat(model: Any) -> bool:
@@ -47,28 +48,27 @@ def runs_flat(model: Any) -> bool:
 class FlatPasses:
     """Lays all rows' unread tokens end to end, so that matrix products see no padding and attention no dead keys."""
 
+    max_rows, costs = 64, COSTS
+
     def __init__(self, model: Any, cache: PencilCache) -> None:
         AttentionInterface.register(ATTENTION, flat_attention)
-        config = model.config
         self.model, self.cache = model, cache
-        windows = attention_windows(config)
-        kinds = getattr(config, "layer_types", None) or [*windows] * config.num_hidden_layers
+        windows = attention_windows(model.config)
+        kinds = getattr(model.config, "layer_types", None) or [*windows] * model.config.num_hidden_layers
         self.attention = FlatAttention(cache, [windows[kind] for kind in kinds])
-        self.twin = make_twin(model, ATTENTION)
-
-        is_watched = any(map(has_hooks, model.modules()))
-        self.longest_tape = 0 if is_watched else TAPED_STATES // (config.hidden_size * config.num_hidden_layers)
+        self.twin = make_twin(model, ATTENTION, packed=False)
+        self.work, self.is_prepared = 0.0, False
+        self.longest_tape = 0
         self.tapes: dict[int, tuple[Tape, np.ndarray, torch.Tensor]] = {}
-        self.sizes_seen: Counter[int] = Counter()
-        self.max_rows = 64
-        self.costs = Costs(of_pass=24, of_row=2, first_chance=0.35)
+        self.sizes_seen: set[int] = set()
 
     def running(self) -> AbstractContextManager[Any]:
         return torch.inference_mode()
 
     def __call__(self, rows: list[Row], drafts: list[list[int]]) -> torch.Tensor:
         """Logits after each context and each token of its draft: `[sum(1 + len(draft)), vocabulary]`."""
-        self.can_prepare = sum([row.limits.budget - row.generated for row in rows]) >= REPAID_AFTER
+        if not self.is_prepared and self.work >= WARM_UP and max(row.room for row in rows) >= REPAID_AFTER:
+            self._prepare()
         tokens: list[int] = []
         positions: list[int] = []
         wanted: list[int] = []
@@ -81,33 +81,46 @@ class FlatPasses:
                     logits.append(self._run(tokens, positions, wanted, segments))
                     tokens, positions, wanted, segments = [], [], [], []
                 piece, start, first = read[offset : offset + SEGMENT_TOKENS], row.cached + offset, len(tokens)
-                segments.append((slot, start, first, len(piece)))
+                segments.append(Segment(slot, start, len(piece)))
                 tokens += piece
                 positions += range(start, start + len(piece))
                 wanted += range(first + max(len(row.context) - 1 - start, 0), len(tokens))
         logits.append(self._run(tokens, positions, wanted, segments))
         return torch.cat(logits) if len(logits) > 1 else logits[0]
 
-    def _run(self, tokens: list[int], positions: list[int], wanted: list[int], segments: list[Segment]) -> torch.Tensor:
-        self.attention.plan(segments)
-        keep = torch.from_numpy(np.array(wanted, dtype=np.int64))
-        size = _round_up(len(tokens), self.costs.block)
-        if size <= self.longest_tape:
-            self.sizes_seen[size] += 1
-            if size in self.tapes or (self.sizes_seen[size] >= TAPED_AFTER and self.can_prepare):
-                return self._play(size, tokens, positions).index_select(0, keep)
-        return self._forward(np.array([[tokens], [positions]], dtype=np.int64), keep)
+    def _prepare(self) -> None:
+        """Packs the weights and allows tapes, neither of which a short run would earn back."""
+        model, config = self.model, self.model.config
+        self.is_prepared = True
+        if sum(weight.nbytes for weight in model.parameters()) <= PACKED_BYTES:
+            self.twin = make_twin(model, ATTENTION, packed=True)
+        if not any(map(has_hooks, model.modules())):
+            states = config.hidden_size * config.num_hidden_layers + config.vocab_size // 16  # for each token
+            self.longest_tape = TAPED_STATES // states
 
-    def _play(self, size: int, tokens: list[int], positions: list[int]) -> torch.Tensor:
-        """Plays the tape for `size` tokens, or records it. Tokens left over from before belong to no segment."""
+    def _run(self, tokens: list[int], positions: list[int], wanted: list[int], segments: list[Segment]) -> torch.Tensor:
+        self.work += COSTS.of_pass + len(tokens)
+        # Spare tokens land past the last row's length, where no real token looks.
+        size = _round_up(len(tokens))
+        spare = [0] * (size - len(tokens))
+        segments[-1] = segments[-1]._replace(tokens=segments[-1].tokens + len(spare))
+        self.attention.plan(segments)
+        inputs = np.array([[tokens + spare], [positions + spare]], dtype=np.int64)
+        keep = torch.from_numpy(np.array(wanted, dtype=np.int64))
+        if size <= self.longest_tape:
+            if size in self.sizes_seen:  # Recording costs several passes, so it waits for a size to come up again.
+                return self._play(size, inputs).index_select(0, keep)
+            self.sizes_seen.add(size)
+        return self._forward(inputs, keep)
+
+    def _play(self, size: int, inputs: np.ndarray) -> torch.Tensor:
+        """Plays the tape for `size` tokens, or records it."""
         if size in self.tapes:
-            tape, inputs, logits = self.tapes[size]
-            inputs[:, 0, : len(tokens)] = tokens, positions
+            tape, taped_inputs, logits = self.tapes[size]
+            taped_inputs[:] = inputs
             tape.play()
             return logits
 
-        inputs = np.zeros((2, 1, size), dtype=np.int64)
-        inputs[:, 0, : len(tokens)] = tokens, positions
         with Tape() as tape:
             logits = self._forward(inputs, keep=0)
         self.tapes[size] = tape, inputs, logits
@@ -128,7 +141,7 @@ class FlatPasses:
         ).logits[0]
 
 
-def _round_up(count: int, block: int) -> int:
-    """To whole blocks, and to one of eight sizes between powers of two, so that few tapes serve."""
-    step = max(1 << count.bit_length() >> 4, block)
-    return -(-count // step) * step
+def _round_up(tokens: int) -> int:
+    """To one of a few sizes, since each needs a tape of its own and kernels that oneDNN builds."""
+    step = min(max(1 << tokens.bit_length() >> 4, COSTS.block), SEGMENT_TOKENS)
+    return tokens if tokens <= 2 else -(-tokens // step) * step

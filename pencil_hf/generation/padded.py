@@ -9,6 +9,7 @@ import torch
 
 from .cache import PencilCache
 from .drafts import Costs
+from .masks import causal_mask
 from .row import Row
 from .support import attention_windows
 
@@ -82,8 +83,10 @@ class PaddedPasses:
             for start, read in zip(starts, reads, strict=True)
         ]
         input_ids, position_ids = torch.tensor([tokens, positions], device=self.device)
-        distances = position_ids[:, None, :, None] - torch.arange(max(starts) + width, device=self.device)
-        masks = {kind: self._mask(distances, window) for kind, window in self.windows.items()}
+        keys = torch.arange(max(starts) + width, device=self.device)
+        masks = {
+            kind: causal_mask(position_ids[:, None], keys, size, self.dtype) for kind, size in self.windows.items()
+        }
 
         self.cache.keep(starts, first_slot)
         logits = self.model(
@@ -98,7 +101,3 @@ class PaddedPasses:
         if not self.cache.layers:
             raise NotImplementedError(f"PENCIL needs a key-value cache, which {type(self.model).__name__} ignores.")
         return logits[:, -keep:]
-
-    def _mask(self, distances: torch.Tensor, window: int | None) -> torch.Tensor:
-        hidden = distances < 0 if window is None else (distances < 0) | (distances >= window)
-        return torch.zeros_like(hidden, dtype=self.dtype).masked_fill_(hidden, torch.finfo(self.dtype).min)

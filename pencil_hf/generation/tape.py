@@ -14,14 +14,13 @@ from torch.overrides import TorchFunctionMode, wrap_torch_function
 Step = Callable[[], Any]
 
 READS_VALUES = {"item", "tolist", "numpy", "nonzero", "__bool__", "__int__", "__float__", "__index__"}
-TAKES_OUT = {"add", "mul", "neg", "cat", "rsqrt"}
+TAKES_OUT = {"add", "mul", "neg", "cat", "rsqrt", "addmm"}
 WRITES_IN_PLACE = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
 
 
-@wrap_torch_function(lambda step, *tensors: tensors)
-def run_step(step: Step, *tensors: torch.Tensor) -> None:
-    """Runs `step`, which works in place on `tensors`. A tape takes it whole, and does not look inside."""
-    step()
+def single_step(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """Has a tape call `function` again each time, so that what happens inside it may change."""
+    return wrap_torch_function(lambda *args: [each for each in args if isinstance(each, torch.Tensor)])(function)
 
 
 class Tape(TorchFunctionMode):
@@ -40,13 +39,11 @@ class Tape(TorchFunctionMode):
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         name = func.__name__
-        if name == "run_step":
-            self.steps.append(args[0])
-        elif name in READS_VALUES:
+        if name in READS_VALUES:
             self.is_playable = False
         elif name in WRITES_IN_PLACE or (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace"):
             self.steps.append(partial(func, *args, **kwargs))
-        elif name != "new_empty" and _is_new(result, [*args, *kwargs.values()]):
+        elif _is_new(result, [*args, *kwargs.values()]):
             self.is_playable &= isinstance(result, torch.Tensor)
             self.steps.append(_into(result, func, args, kwargs))
         return result
@@ -58,7 +55,8 @@ def _is_new(result: Any, arguments: list[Any]) -> bool:
     if not isinstance(first, torch.Tensor):
         return False
     memory = first.untyped_storage().data_ptr()
-    return not any(isinstance(each, torch.Tensor) and each.untyped_storage().data_ptr() == memory for each in arguments)
+    sources = [each for each in arguments if isinstance(each, torch.Tensor) and not each.is_mkldnn]
+    return all(source.untyped_storage().data_ptr() != memory for source in sources)
 
 
 def _into(result: torch.Tensor, func: Any, args: Any, kwargs: dict[str, Any]) -> Step:

@@ -1,5 +1,6 @@
 """Generation equals an uncached loop over the reduced context."""
 
+import copy
 from functools import cache
 from random import Random
 
@@ -18,7 +19,7 @@ from generation.naive import (
 )
 from tiny import END, FAMILIES, MARKERS
 
-from pencil_hf.generation import flat, padded
+from pencil_hf.generation import flat, padded, twin
 from pencil_hf.generation.mixin import attach_generate
 from pencil_hf.generation.rule import replay
 
@@ -116,15 +117,25 @@ def long_scripts():
 
 
 @pytest.mark.parametrize("model_type", flat.FAMILIES)
-def test_tapes_give_the_stock_logits(model_type, passes):
+def test_packed_weights_and_tapes_give_the_stock_logits(model_type, passes, monkeypatch):
+    monkeypatch.setattr(twin, "SMALL_PRODUCT", 1 << 16)  # so that these small layers go both ways
     assert_logits_are_fresh(stock_model(model_type, torch.float32), long_scripts(), 1e-4, every=7)
     runner = passes[0][0]
     assert runner.tapes and all(tape.is_playable for tape, _, _ in runner.tapes.values())
 
 
-@pytest.mark.parametrize("activation", ["relu", "gelu"])
-def test_other_activations_give_the_stock_logits(activation):
-    model = stock_model("gpt2", torch.float32, activation_function=activation)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"activation_function": "relu"},
+        {"activation_function": "gelu"},
+        {"scale_attn_by_inverse_layer_idx": True},
+        {"scale_attn_weights": False},
+    ],
+)
+def test_gpt2s_settings_give_the_stock_logits(settings, monkeypatch):
+    monkeypatch.setattr(twin, "SMALL_PRODUCT", 1 << 16)
+    model = stock_model("gpt2", torch.float32, **settings)
     assert_logits_are_fresh(model, long_scripts(), 1e-4, every=7)
 
 
@@ -132,6 +143,23 @@ def test_other_activations_give_the_stock_logits(activation):
 def test_bfloat16_is_as_close_as_its_rounding_allows(model_type):
     reference = stock_model(model_type, torch.bfloat16).float()
     assert_logits_are_fresh(stock_model(model_type, torch.bfloat16), long_scripts(), 0.08, reference, every=7)
+
+
+def test_bfloat16_keeps_apart_large_attention_scores_that_lie_close():
+    """One channel of each head adds 2,500 to every score, which a softmax ignores but bfloat16 does not."""
+    model = stock_model("gpt2", torch.bfloat16)
+    projection = model.transformer.h[0].attn.c_attn
+    projection.weight.data[:, :128:16], projection.bias.data[:128:16] = 0, 100
+    assert_logits_are_fresh(model, long_scripts(), 0.08, copy.deepcopy(model).float(), every=7)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("drafts", [True, False])
+def test_a_late_prompt_longer_than_a_pass_is_read_on_packed_weights(dtype, drafts, monkeypatch):
+    monkeypatch.setattr(flat, "PASS_TOKENS", 50)
+    monkeypatch.setattr(flat.FlatPasses, "max_rows", 2)
+    model, tolerance = stock_model("mistral", dtype), 0.08 if dtype == torch.bfloat16 else 1e-4
+    assert_logits_are_fresh(model, long_scripts(), tolerance, copy.deepcopy(model).float(), 7, pencil_drafts=drafts)
 
 
 @pytest.mark.parametrize(

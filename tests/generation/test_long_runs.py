@@ -3,11 +3,13 @@
 from random import Random
 
 import psutil
+import pytest
 import torch
 from generation.naive import CALL, RETURN, SEP, Script, pencil_model, run
 from tiny import END
 
 from pencil_hf.generation import drafts
+from pencil_hf.generation.copying import Copy
 
 
 def cycling_model(cycle):
@@ -65,3 +67,26 @@ def test_drafts_die_away_when_they_never_hit(passes):
     model = pencil_model(vocab_size=2000, context=1024)
     run(model, [[4]], logits_processor=[Script({(4,): [*trace, END]})])
     assert sum(drafted[0] for _, _, drafted in passes[-500:]) < 25
+
+
+@pytest.mark.parametrize(
+    ("written", "rest"),
+    [
+        ("(a|b)(c|", "d)(e|f)(c|g)"),
+        ("(a|b)(e|", "f)(c|g)"),  # a clause left out
+        ("(a|b)(c?|", "d)(e|f)(c|g)"),  # a token put in
+    ],
+)
+def test_a_copy_keeps_its_place(written, rest):
+    text, copy = "(a|b)(c|d)(e|f)(c|g):", Copy()
+    for character in written:
+        text += character
+        copy = copy.follow(text)
+    assert text[copy.place :].startswith(rest)
+
+
+def test_rows_guess_again_once_the_text_starts_to_repeat(passes):
+    rng = Random(0)
+    scripts = {(4 + row,): rng.choices(range(4, 500), k=80) + [*range(4, 20)] * 20 + [END] for row in range(12)}
+    run(pencil_model(vocab_size=500, context=512), list(map(list, scripts)), logits_processor=[Script(scripts)])
+    assert not any(passes[75][2][drafts.SCOUTS :]) and len(passes) < 150
