@@ -34,8 +34,9 @@ def load_model(source: str | Path) -> "PreTrainedModel":
 
 
 def _is_hub_name(source: str | Path) -> bool:
-    """A mistyped folder under one that exists, such as runs/, must not fetch a stranger's model."""
-    return isinstance(source, str) and source.count("/") == 1 and not Path(source).parent.exists()
+    """A missing folder under runs/, or under any folder that exists, must not fetch a stranger's model."""
+    owner = Path(source).parent
+    return isinstance(source, str) and source.count("/") == 1 and owner.name != "runs" and not owner.exists()
 
 
 def _folders() -> dict[str, Path]:

@@ -1,6 +1,7 @@
 """What the subcommands share."""
 
 import re
+import sys
 from typing import Annotated
 
 import typer
@@ -9,13 +10,13 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object a li
 Budget = Annotated[int, typer.Option("--max-tokens", min=1, help="The most tokens to think for one problem.")]
 Seed = Annotated[int, typer.Option(min=0, help="The same seed gives the same result.")]
 Sizes = Annotated[str | None, typer.Option(help="A size or a range, such as 5 or 3-10. By default the paper's.")]
-# A terminal obeys control characters, and a lone surrogate cannot be written at all.
-UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
-    """For anything that quotes a user's file, or its name."""
-    return UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+    """For text from a user's file, or its name: spells out what a terminal would obey or could not be sent."""
+    encoding = sys.stdout.encoding or "utf-8"
+    return CONTROL.sub(lambda match: ascii(match[0])[1:-1], text).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def parse_sizes(text: str) -> range:

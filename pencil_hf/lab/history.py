@@ -1,6 +1,7 @@
 """A run's history: at each evaluation, what it has cost and how far it has come."""
 
 import json
+import math
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -50,6 +51,8 @@ class History(TrainerCallback):
             "seconds": time.monotonic() - self.started,
             "cpu_seconds": time.process_time() - self.cpu_started,
         }
+        if not math.isfinite(state.log_history[-1].get("eval_loss", 0)):
+            raise ValueError(f"training diverged by step {state.global_step:,}; lower the learning rate")
         if "eval_loss" in state.log_history[-1] and state.is_world_process_zero:
             self.on_evaluation(self.entries(state)[-1])
 

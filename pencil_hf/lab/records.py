@@ -36,9 +36,10 @@ def trace_of(record: dict[str, Any]) -> dict[str, str]:
         prompt, found, completion = record["text"].removeprefix(START).removesuffix(END).partition(END_OF_PROMPT)
         if not found:
             raise ValueError(f"its text has no {END_OF_PROMPT}")
-        return {"prompt": (prompt + found).strip(" "), "completion": completion.strip(" ")}
+        record = {"prompt": (prompt + found).strip(" "), "completion": completion.strip(" ")}
     if not isinstance(record["prompt"], str) or not isinstance(record["completion"], str):
         raise ValueError("its prompt and completion must be text")
+    (record["prompt"] + record["completion"]).encode()  # JSON can spell half a character, which no tokenizer takes
     return {"prompt": record["prompt"], "completion": record["completion"]}
 
 

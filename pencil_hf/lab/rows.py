@@ -123,15 +123,16 @@ def saved_material(recipe: Recipe, setting: Setting) -> Material:
     words = {word for text in texts for word in words_in(text)}
     if new := sorted(words.difference(known)):
         tokenizer = word_tokenizer([*known, *new])
+    tokenize = partial(tokenize_traces, tokenizer=tokenizer, window=recipe.window, max_context=recipe.context)
     try:
-        rows = tokenize_traces(traces, tokenizer, window=recipe.window, max_context=recipe.context)
+        rows = tokenize(traces)
     except ValueError as error:
         raise ValueError(f"{recipe.data}: {error}") from None
-    # A trace's first row opens with its prompt, and so do its later ones.
-    openings = {tuple(tokenizer(prompt)["input_ids"]) for prompt in held_out}
-    is_held_out = [any(tuple(ids[: len(opening)]) == opening for opening in openings) for ids in rows["input_ids"]]
-    test, train = ([index for index, flag in enumerate(is_held_out) if flag == wanted] for wanted in (True, False))
-    return Material(tokenizer, rows.select(train), rows.select(test[:TEST_ROWS]), _digest(texts), fits_setting=not new)
+    test_rows = tokenize([trace for trace in traces if trace["prompt"] in held_out])
+    tested = set(map(tuple, test_rows["input_ids"]))
+    train_rows = rows.select([index for index, ids in enumerate(rows["input_ids"]) if tuple(ids) not in tested])
+    test_rows = test_rows.take(min(TEST_ROWS, len(test_rows)))
+    return Material(tokenizer, train_rows, test_rows, _digest(texts), fits_setting=not new)
 
 
 def _training_trace(setting: Setting, record: dict[str, Any]) -> dict[str, str]:

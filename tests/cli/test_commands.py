@@ -64,6 +64,7 @@ def test_a_wrong_model_is_caught_by_the_check(tmp_path):
     [
         (["solve", "f.cnf", "--model", "nowhere"], "is not a model"),
         (["eval", "sat", "--problems", "f.jsonl", "--varied"], "cannot be used with"),
+        (["eval", "runs/absent"], "is not a model"),
         (["data", "chess", "out.jsonl"], "unknown task"),
         (["data", "sat", "out.jsonl", "--sizes", "9-3"], "rising range"),
         (["train", "chess"], "unknown recipe"),
@@ -112,10 +113,16 @@ def test_a_problem_beyond_the_range_is_named_by_its_line(tmp_path):
 def test_control_codes_in_files_and_names_do_not_reach_the_terminal(tmp_path):
     code = "\x1b]0title\x07"
     (machine := tmp_path / "machine.tm").write_text(f"0 _ 1 r halt{code}\n")
-    for arguments in ["solve", f"{code}\udcff.cnf"], ["eval", code], ["turing", str(machine)]:
+    (puzzle := tmp_path / "f.json").write_text(json.dumps({"categories": {"a": [code]}, "clues": []}))
+    for arguments in ["solve", f"{code}\udcff.cnf"], ["solve", str(puzzle)], ["eval", code], ["turing", str(machine)]:
         output = CliRunner().invoke(app, arguments, catch_exceptions=False).output
         assert "\\x1b]0" in output
         assert not {"\x1b", "\x07"} & set(output)
+
+
+def test_a_name_that_the_output_cannot_hold_is_spelled_out(tmp_path):
+    (file := tmp_path / "é.cnf").write_text("p cnf 1 1\n1 0\n")
+    assert "\\xe9.cnf: satisfiable" in CliRunner(charset="ascii").invoke(app, ["solve", str(file)]).stdout
 
 
 def test_a_closed_pipe_is_no_error(monkeypatch):

@@ -88,3 +88,17 @@ def test_a_file_that_the_recipe_would_mislabel_or_must_not_see_is_refused(writte
     with pytest.raises(ValueError, match=cause):
         train(recipe, tmp_path / "run")
     assert test or saved_material(recipe, written).fits_setting
+
+
+def test_only_the_held_out_prompt_is_held_out(tmp_path):
+    lines = [{"prompt": prompt, "completion": " [CALL] [SEP] b [RETURN]"} for prompt in ("a", "a a", "a", "a a a")]
+    (file := tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    material = saved_material(replace(SAT, data=str(file)), Setting("sat"))
+    prompts = [[row["labels"].count(-100) - 1 for row in rows] for rows in (material.train_rows, material.test_rows)]
+    assert prompts == [[2, 3], [1, 1]]
+
+
+def test_a_run_that_diverges_is_not_saved_as_a_model(tmp_path):
+    with pytest.raises(ValueError, match="diverged"):
+        train(replace(SAT, steps=2, learning_rate=1e30), tmp_path)
+    assert not (tmp_path / "config.json").exists()

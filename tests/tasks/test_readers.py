@@ -140,3 +140,9 @@ def test_a_bad_folder_is_named(tmp_path):
         list(read_traces(tmp_path))
     with pytest.raises(ValueError, match="train, row 0: no field 'prompt'"):
         list(read_traces(tmp_path / "train"))
+
+
+def test_half_a_character_is_named(tmp_path):
+    (path := tmp_path / "data.jsonl").write_text('{"prompt": "\\ud800", "completion": "b"}')
+    with pytest.raises(ValueError, match="line 1: .*surrogates"):
+        list(read_traces(path))
