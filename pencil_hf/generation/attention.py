@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from .cache import BLOCK, PencilCache
+from .cache import LONGEST_STEP, PencilCache, round_up
 from .masks import causal_mask
 from .tape import single_step
 from .twin import suits_onednn
 
-LONGEST_SEGMENT = 128
-LARGEST_ROUNDED_SCORE = 32
+SEGMENT_TOKENS = 64  # Long reads are cut up, so that they skip most of the keys ahead of them.
+LARGEST_ROUNDED_SCORE = 32  # Below it, bfloat16 is off by at most 1/8.
 
 
 class Segment(NamedTuple):
@@ -97,10 +97,8 @@ class FlatAttention:
 
     def _read(self, run: list[Segment], window: int | None, group: int, dtype: torch.dtype) -> Read:
         starts, tokens = [segment.start for segment in run], run[0].tokens
-        # Whole blocks of keys: long ones for oneDNN, which builds a kernel for each new shape.
-        block = BLOCK if dtype == torch.bfloat16 else 16
-        oldest = max(min(starts) - window + 1, 0) // block * block if window else 0
-        stop = -(-(max(starts) + tokens) // block) * block
+        oldest = max(min(starts) - window + 1, 0) // LONGEST_STEP * LONGEST_STEP if window else 0
+        stop = round_up(max(starts) + tokens)
         if len(run) > 1:
             mask = causal_mask(torch.tensor(starts)[:, None, None], torch.arange(oldest, stop), window, dtype)
         else:
@@ -110,8 +108,9 @@ class FlatAttention:
 
     def _band(self, window: int | None, group: int, dtype: torch.dtype) -> torch.Tensor:
         if window not in self.bands:
-            positions = torch.arange(self.reach + LONGEST_SEGMENT + BLOCK)
-            band = causal_mask(positions[self.reach : -BLOCK], positions, window, dtype)
+            # A segment may be rounded up by a step, and its keys by another.
+            positions = torch.arange(self.reach + SEGMENT_TOKENS + 2 * LONGEST_STEP)
+            band = causal_mask(positions[self.reach : -LONGEST_STEP], positions, window, dtype)
             self.bands[window] = band.repeat_interleave(group, dim=0)
         return self.bands[window]
 
@@ -128,10 +127,10 @@ def _runs(segments: list[Segment]) -> list[list[Segment]]:
 
 
 def _suits_products(query: torch.Tensor, key: torch.Tensor, scale: float) -> bool:
-    """Whether bfloat16 can hold this layer's scores. In some models they lie close together in the thousands."""
+    """Judged on a layer's first tokens. In some models scores lie close together in the thousands, and need SDPA."""
     if query.dtype != torch.bfloat16 or not suits_onednn(query.dtype):
         return False
-    scores = query[:, :, :BLOCK] @ key[:BLOCK].permute(1, 2, 0)
+    scores = query[:, :, :SEGMENT_TOKENS] @ key[:SEGMENT_TOKENS].permute(1, 2, 0)
     return float(scores.abs().max()) * scale < LARGEST_ROUNDED_SCORE
 
 

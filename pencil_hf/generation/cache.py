@@ -6,7 +6,13 @@ from typing import Any
 import torch
 from transformers.cache_utils import Cache, DynamicLayer
 
-BLOCK = 64  # Buffers hold whole blocks of this many positions.
+LONGEST_STEP = 64
+
+
+def round_up(count: int, least_step: int = 16) -> int:
+    """To one of a few sizes, since oneDNN builds a kernel for each new shape. A rounded count stays as it is."""
+    step = min(max(1 << count.bit_length() >> 4, least_step), LONGEST_STEP)
+    return -(-count // step) * step
 
 
 class PencilLayer(DynamicLayer):
@@ -25,7 +31,7 @@ class PencilLayer(DynamicLayer):
         """The buffers, grown if need be to hold `length` such keys and values in each of `rows` rows."""
         if rows > self._rows_held or length > self._capacity:
             rows = max(rows, self._rows_held)
-            capacity = self._capacity if length <= self._capacity else (length * 3 // 2 // BLOCK + 1) * BLOCK
+            capacity = self._capacity if length <= self._capacity else round_up(length * 3 // 2)
             # Zeros, because masked places are still multiplied by their zero weight.
             larger = [new.new_zeros(rows, new.shape[1], capacity, new.shape[-1]) for new in (keys, values)]
             if transpose_keys:  # in memory only: the shape stays

@@ -25,7 +25,7 @@ suffixes = itemgetter(*(slice(-order, None) for order in (*OWN_ORDERS, SHARED_OR
 
 # For each guess, the first one that agrees with it; and how much the copy's streak says for its guess.
 Evidence = tuple[tuple[int, ...], float]
-COPY_VOTES = (0.7, 2, 2, 2, 7)
+COPY_VOTES = (0.7, 2, 2, 2, 7)  # after a streak of 0, 1, 2, 3, and more
 
 
 class Costs(NamedTuple):

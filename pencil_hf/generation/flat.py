@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from transformers import AttentionInterface
 
-from .attention import LONGEST_SEGMENT, FlatAttention, Segment, flat_attention
-from .cache import PencilCache
+from .attention import SEGMENT_TOKENS, FlatAttention, Segment, flat_attention
+from .cache import PencilCache, round_up
 from .drafts import Costs
 from .row import Row
 from .support import attention_windows
@@ -23,11 +23,10 @@ FAMILIES = (
 KNOWN_PACKAGES = ("transformers.", "torch.nn.", "peft.")
 ATTENTION = "pencil_flat"
 UNUSED_MASK = torch.empty(0, 0, 0, 0)  # A 4D mask is passed through, which saves the model from making one.
-SEGMENT_TOKENS = LONGEST_SEGMENT // 2  # Long reads are cut up, so that they skip most of the keys ahead of them.
 PASS_TOKENS = 1024  # Bounds the activations of long prompts.
 PACKED_BYTES = 1 << 31  # Packing copies the weights, so a larger model goes without.
 TAPED_STATES = 1 << 17  # A tape keeps all activations, and a pass with more than these gains little by it.
-WARM_UP = 512  # Packing and recording wait until the run has cost this many tokens' work,
+WARM_UP = 256  # Packing and recording wait until the run has cost this many tokens' work,
 REPAID_AFTER = 32  # and need room for this many more tokens in a row to repay them.
 COSTS = Costs(of_pass=24, of_row=4, block=4, first_chance=0.35)
 
@@ -101,7 +100,7 @@ class FlatPasses:
     def _run(self, tokens: list[int], positions: list[int], wanted: list[int], segments: list[Segment]) -> torch.Tensor:
         self.work += COSTS.of_pass + len(tokens)
         # Spare tokens land past the last row's length, where no real token looks.
-        size = _round_up(len(tokens))
+        size = round_up(len(tokens), COSTS.block if len(tokens) > 2 else 1)
         spare = [0] * (size - len(tokens))
         segments[-1] = segments[-1]._replace(tokens=segments[-1].tokens + len(spare))
         self.attention.plan(segments)
@@ -139,9 +138,3 @@ class FlatPasses:
             return_dict=True,
             pencil_attention=self.attention,
         ).logits[0]
-
-
-def _round_up(tokens: int) -> int:
-    """To one of a few sizes, since each needs a tape of its own and kernels that oneDNN builds."""
-    step = min(max(1 << tokens.bit_length() >> 4, COSTS.block), SEGMENT_TOKENS)
-    return tokens if tokens <= 2 else -(-tokens // step) * step

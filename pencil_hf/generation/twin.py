@@ -17,6 +17,7 @@ FUSED: dict[type, tuple[str, list[float], str]] = {
     nn.ReLU: ("relu", [], ""),
     NewGELUActivation: ("gelu", [], "tanh"),
 }
+USUAL_TOKENS = 16  # oneDNN chooses its layout for this many, and takes any number.
 SMALL_PRODUCT = 1 << 19  # Below this many float32 multiplications, calling oneDNN costs more than it saves.
 
 
@@ -45,7 +46,7 @@ class PackedLinear:
 
     def __init__(self, layer: Any, activation: nn.Module) -> None:
         weight = layer.weight.T if type(layer) is Conv1D else layer.weight
-        self.packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), 16)
+        self.packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), USUAL_TOKENS)
         self.layer, self.activation, self.fused = layer, activation, FUSED[type(activation)]
         self.small_input = SMALL_PRODUCT // len(weight) if weight.dtype == torch.float32 else 0
 
@@ -70,10 +71,10 @@ def _twin(module: nn.Module, config: Any, packed: bool) -> Any:
 def _stand_ins(parent: Any, config: Any, packed: bool) -> dict[str, Any]:
     """Quicker equivalents of `parent`'s children. As plain attributes they are found before the modules."""
     children = {name: child for name, child in parent.named_children() if not has_hooks(child)}
-    stand_ins: dict[str, Any] = {
-        name: nn.GELU("tanh") for name, child in children.items() if type(child) is NewGELUActivation
-    }
+    stand_ins: dict[str, Any] = {}
     for name, child in children.items():
+        if type(child) is NewGELUActivation:
+            stand_ins.setdefault(name, nn.GELU("tanh"))
         if not packed or type(child) not in (nn.Linear, Conv1D) or not suits_onednn(child.weight.dtype):
             continue
         feeds_activation = type(parent).__name__ == "GPT2MLP" and name == "c_fc"
