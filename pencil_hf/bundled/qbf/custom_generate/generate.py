@@ -1,0 +1,1 @@
+from pencil_hf.generation.generate import generate  # noqa: F401
