@@ -61,7 +61,11 @@ def problems_by_size(
     else:
         for size in sizes or [size for size in task.paper_sizes if size <= setting.max_size] or [setting.max_size]:
             rng = Random(f"test {seed} {size}")
-            groups[size] = [in_range(draw(task, rng, size, varied=varied, test=True)) for _ in range(count or 100)]
+            drawn: dict[str, Any] = {}  # No repeats: a shape with only one problem would otherwise crowd the sample.
+            for _ in range(count or 100):
+                problem = in_range(draw(task, rng, size, varied=varied, test=True, excluded=drawn))
+                drawn[fingerprint(task, problem)] = problem
+            groups[size] = list(drawn.values())
     if not groups:
         raise ValueError(f"{file} has no problems{' of these sizes' if sizes else ''}")
     return {size: groups[size][:count] for size in sorted(groups)}

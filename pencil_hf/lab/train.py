@@ -131,14 +131,12 @@ def _new_model(recipe: Recipe, tokenizer: PreTrainedTokenizerBase) -> PreTrained
 
 
 def _start_from(model: PreTrainedModel, source: str) -> list[dict[str, Any]]:
-    """Gives `model` the weights of `source`, and returns the history behind them. A GPT-2 may gain layers."""
+    """Gives `model` the weights of `source`, and returns the history behind them."""
     earlier = load_model(source)
-    weights, own = earlier.state_dict(), model.state_dict()
-    if any(name not in own or own[name].shape != weight.shape for name, weight in weights.items()):
+    shapes, wanted = ({name: weight.shape for name, weight in m.state_dict().items()} for m in (earlier, model))
+    if shapes != wanted:
         raise ValueError(f"cannot start from {source}: its size or vocabulary differs from the recipe's")
-    # A new layer that writes nothing leaves the model's output as it was.
-    silenced = {name: torch.zeros_like(weight) for name, weight in own.items() if ".c_proj." in name}
-    model.load_state_dict(own | silenced | weights)
+    model.load_state_dict(earlier.state_dict())
     return read_history(earlier.name_or_path)
 
 

@@ -3,6 +3,7 @@ from random import Random
 import pytest
 
 from pencil_hf.evaluation import evaluate, judge, wilson_interval
+from pencil_hf.lab.problems import fingerprint, problems_by_size
 from pencil_hf.solving import Run, Solver
 from pencil_hf.tasks.setting import Setting
 
@@ -46,3 +47,9 @@ def test_a_run_is_judged_even_if_the_solvers_trace_is_too_long_to_write_out(monk
 
 def test_no_problems_make_no_runs():
     assert Solver.load("sat").run([]) == []
+
+
+def test_fresh_test_problems_are_all_different():
+    setting = Setting("puzzle")
+    [puzzles] = problems_by_size(setting, None, range(5, 6), 20, varied=True).values()
+    assert len({fingerprint(setting.problems, puzzle) for puzzle in puzzles}) == 20
