@@ -16,7 +16,7 @@ from statistics import fmean
 from pencil_hf import bundled_model
 from pencil_hf.evaluation import evaluate
 from pencil_hf.generation.rule import replay
-from pencil_hf.lab.history import read_history
+from pencil_hf.lab.history import COSTS, read_history
 from pencil_hf.lab.problems import problems_by_size
 from pencil_hf.lab.recipes import RECIPES, Recipe
 from pencil_hf.lab.rows import FreshRows
@@ -79,11 +79,27 @@ def accuracy(folder: Path | None, tasks: list[str]) -> None:
     print_table({task: kept(f"{task}-bundled", partial(scores, task, folder)) for task in tasks})
 
 
+def beyond(folder: Path | None, tasks: list[str]) -> None:
+    """The bundled models on fresh test problems that the paper's tables do not cover."""
+
+    def measure(task: str, size: int, varied: bool) -> dict:
+        solver = Solver.load(task)
+        [group] = problems_by_size(solver.setting, None, range(size, size + 1), 100, varied).values()
+        positive = sum(not solver.setting.problems.is_right(problem, False) for problem in group)
+        return {"true_or_solvable": positive, **evaluate(solver, group)}
+
+    for task, size, varied in [("sat", 20, False), ("sat", 10, True), ("qbf", 10, True), ("puzzle", 5, True)]:
+        if task in tasks:
+            name = f"{task}-{size}{'-varied' if varied else ''}"
+            print(name, kept(name, partial(measure, task, size, varied)))
+
+
 def control(task: str, mode: str, folder: Path | None) -> dict:
     def measure() -> dict:
         recipe = Recipe(task, steps=1, mode=mode, max_size=TASKS[task].paper_sizes[-1], ramp=0.3, varied=0)
         run = train_on_budget(f"{task}-{mode}", recipe, folder)
-        return {"history": read_history(run), "scores": scores(run, folder, budget=BUDGETS[task])}
+        cost = {key: read_history(run)[-1][key] for key in COSTS}
+        return {"cost": cost, "scores": scores(run, folder, budget=BUDGETS[task])}
 
     return kept(f"{task}-{mode}", measure)
 
@@ -141,7 +157,7 @@ def sweep(folder: Path | None, tasks: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    commands = {command.__name__: command for command in (accuracy, controls, convergence, lengths, sweep)}
+    commands = {command.__name__: command for command in (accuracy, beyond, controls, convergence, lengths, sweep)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("command", choices=commands)
     parser.add_argument("--problems", type=Path)

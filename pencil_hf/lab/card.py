@@ -1,7 +1,7 @@
 """What a trained model's card says: its range, its command and its cost."""
 
 from collections.abc import Iterable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -39,7 +39,7 @@ def describe_run(model: PreTrainedModel, recipe: Recipe, setting: Setting, histo
 
 
 def command_for(recipe: Recipe, exclude: Iterable[Path] = ()) -> str:
-    """The nearest named recipe, and the options that turn it into this one."""
+    """The nearest named recipe, and the options that turn it into this one; or Python, if no options could."""
 
     def differences(name: str) -> dict[str, Any]:
         return {key: value for key, value in asdict(recipe).items() if value != getattr(RECIPES[name], key)}
@@ -49,11 +49,13 @@ def command_for(recipe: Recipe, exclude: Iterable[Path] = ()) -> str:
         return sum(key in FIXED or value is None for key, value in changes.items()), len(changes)
 
     name = min((name for name in RECIPES if RECIPES[name].task == recipe.task), key=distance)
-    options = differences(name)
+    # A card is published, so it gives files by name and not by where they were.
+    files = {key: Path(path).name for key in ("data", "start_from") if (path := getattr(recipe, key))}
+    if distance(name)[0]:
+        return f"pencil_hf.lab.train.train({replace(recipe, **files)!r}, folder)"  # type: ignore[arg-type]
+    options = {key: files.get(key, value) for key, value in differences(name).items()}
     if options.pop("min_size", None) or "max_size" in options:
         options.pop("max_size", None)
         options["sizes"] = f"{recipe.min_size}-{recipe.max_size}"
-    # A card is published, so it gives files by name and not by where they were.
-    options |= {key: Path(options[key]).name for key in ("data", "start_from") if options.get(key)}
     pairs = [*options.items(), *(("exclude", Path(file).name) for file in exclude)]
     return " ".join(["pencil train", name, *(f"--{key.replace('_', '-')} {value}" for key, value in pairs)])

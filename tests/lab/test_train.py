@@ -61,6 +61,7 @@ def test_the_papers_architecture_trains_on_a_file_in_other_words(tmp_path):
 
 def test_a_card_gives_the_options_that_differ_from_the_nearest_recipe():
     assert command_for(RECIPES["qbf"]) == "pencil train qbf"
+    assert "train(Recipe(task='sat', steps=10000," in command_for(replace(RECIPES["sat"], ramp=0.9))
     changed = replace(RECIPES["sat"], max_size=6, steps=7, data="/home/me/private/data.jsonl")
     assert command_for(changed) == "pencil train sat --steps 7 --data data.jsonl --sizes 1-6"
     assert command_for(RECIPES["sat"], [Path("/home/me/test.jsonl")]) == "pencil train sat --exclude test.jsonl"
