@@ -17,7 +17,8 @@ def _panels(count: int) -> list:
 
 
 def _save(panels: list, name: str) -> None:
-    panels[0].legend(frameon=False)
+    handles, labels = panels[0].get_legend_handles_labels()
+    panels[0].figure.legend(handles, labels, loc="outside lower center", ncols=len(labels), frameon=False)
     panels[0].figure.savefig(IMAGES / f"{name}.png", dpi=110)
 
 

@@ -75,7 +75,10 @@ class GenerationCell:
 
         peak = peak_rate(model, job)
         counts = {name: timing.same for name, timing in timings.items() if timing.same}
-        strays = [f"{name} wrote {good} of {count} alike" for name, (good, count) in counts.items() if good < count]
+        strays = {name: f"{name} wrote {same} of {all_} alike" for name, (same, all_) in counts.items() if same < all_}
+        # A peer that rounds the weights to go faster runs a slightly different model, which may tip a near tie.
+        rounded = {name for name, timing in timings.items() if timing.settings.get("weights") in ("f16", "bf16")}
+        excused = rounded if model.dtype == torch.float32 and not job.forced else set()
         return Result(
             self.name,
             f"{describe(setting, self.size)}, {self.problems} x {f'{length} tokens' if length else 'whole'}",
@@ -87,8 +90,8 @@ class GenerationCell:
                 "share_of_peak": timings["ours"].tokens_per_second / peak,
                 "one_pass_share": timings["one pass"].tokens_per_second / peak,
             },
-            notes=strays or ["forced" if job.forced else "own tokens, same for all"],
-            passed=not strays,
+            notes=[*strays.values()] or ["forced" if job.forced else "own tokens, same for all"],
+            passed=strays.keys() <= excused,
         )
 
 
