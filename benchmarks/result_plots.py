@@ -37,7 +37,7 @@ def accuracy_by_mode(results: dict) -> None:
 
 def convergence(histories: dict) -> None:
     [panel] = panels = _panels(1)
-    for task, entries in histories.items():
+    for task, entries in reversed(histories.items()):  # SAT last, as QBF's history begins with it
         panel.plot([e["tokens"] / 1e6 for e in entries], [e["loss"] for e in entries], ".-", label=NAMES[task])
     panel.set(xlabel="million training tokens", ylabel="loss on unseen problems", yscale="log")
     _save(panels, "convergence")
