@@ -11,7 +11,7 @@ from .attention import SEGMENT_TOKENS, FlatAttention, Segment, flat_attention
 from .cache import PencilCache, round_up
 from .drafts import Costs
 from .row import Row
-from .support import attention_windows
+from .support import layer_window
 from .tape import Tape
 from .twin import has_hooks, make_twin
 
@@ -52,9 +52,8 @@ class FlatPasses:
     def __init__(self, model: Any, cache: PencilCache) -> None:
         AttentionInterface.register(ATTENTION, flat_attention)
         self.model, self.cache = model, cache
-        windows = attention_windows(model.config)
-        kinds = getattr(model.config, "layer_types", None) or [*windows] * model.config.num_hidden_layers
-        self.attention = FlatAttention(cache, [windows[kind] for kind in kinds])
+        windows = [layer_window(model.config, layer) for layer in range(model.config.num_hidden_layers)]
+        self.attention = FlatAttention(cache, windows)
         self.twin = make_twin(model, ATTENTION, packed=False)
         self.work, self.is_prepared = 0.0, False
         self.longest_tape = 0

@@ -77,6 +77,12 @@ def attention_windows(config: Any) -> dict[str, int | None]:
     return {kind: window if kind == "sliding_attention" else None for kind in kinds}
 
 
+def layer_window(config: Any, layer: int | None) -> int | None:
+    """The window of one layer. It comes from the config, because some architectures give it only to their mask."""
+    windows, kinds = attention_windows(config), getattr(config, "layer_types", None)
+    return windows[kinds[layer]] if kinds else next(iter(windows.values()))
+
+
 def check_wrappers(model: Any) -> None:
     """Raises `NotImplementedError` for sharded weights, and for PEFT methods that act on whole sequences."""
     is_sharded = is_fsdp_managed_module(model) or is_deepspeed_zero3_enabled()

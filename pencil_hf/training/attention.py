@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 from torch.utils.weak import WeakTensorKeyDictionary
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from ..generation.support import attention_windows
+from ..generation.support import layer_window
 
 PREFIX = "pencil_over_"
 BLOCK = 128
@@ -38,17 +38,13 @@ def use_packed_attention(model: PreTrainedModel) -> None:
         return
     if stock not in ("sdpa", "eager"):
         raise ValueError(f"PENCIL training needs attn_implementation 'sdpa' or 'eager', but the model has {stock!r}.")
-    register_packed_attention(stock)
+    AttentionInterface.register(PREFIX + stock, partial(_attention, stock))
+    AttentionMaskInterface.register(PREFIX + stock, AttentionMaskInterface()[stock])
     model.set_attn_implementation(PREFIX + stock)
     if model.config._attn_implementation == stock:
         raise NotImplementedError(
             f"{type(model).__name__} does not use transformers' AttentionInterface, so it cannot read packed rows."
         )
-
-
-def register_packed_attention(stock: str) -> None:
-    AttentionInterface.register(PREFIX + stock, partial(_attention, stock))
-    AttentionMaskInterface.register(PREFIX + stock, AttentionMaskInterface()[stock])
 
 
 def _attention(
@@ -65,7 +61,7 @@ def _attention(
     if torch.is_autocast_enabled(query.device.type):
         query, key, value = (part.to(torch.get_autocast_dtype(query.device.type)) for part in (query, key, value))
     scaling = kwargs.get("scaling") or query.shape[-1] ** -0.5
-    dropout, window = kwargs.get("dropout", 0.0), _window_of(module)
+    dropout, window = kwargs.get("dropout", 0.0), layer_window(module.config, getattr(module, "layer_idx", None))
     softcap = kwargs.get("softcap") if stock == "eager" else None  # stock sdpa ignores it, and so would generation
     if query.is_cuda and query.dtype != torch.float64 and query.shape[-1] >= 16 and not dropout and not softcap:
         block_mask = _plan(attention_mask, _flex_mask, window)
@@ -73,12 +69,6 @@ def _attention(
         return output.transpose(1, 2), None
     blocks = _plan(attention_mask, _blocks, window, query.dtype)
     return _attend_in_blocks(query[0] * scaling, key[0], value[0], blocks, dropout, softcap)[None], None
-
-
-def _window_of(layer: Any) -> int | None:
-    # From the config, because some architectures give the window only to their mask.
-    windows, kinds = attention_windows(layer.config), getattr(layer.config, "layer_types", None)
-    return windows[kinds[layer.layer_idx]] if kinds else next(iter(windows.values()))
 
 
 def _plan(mask: Tensor, make: Callable[..., Any], *settings: Any) -> Any:
