@@ -10,8 +10,9 @@ from typing import Any
 from accelerate import PartialState
 from accelerate.utils import gather_object
 
-from .solving import DEFAULT_BUDGET, Run, Solver
+from .solving import Run, Solver
 from .tasks.setting import Setting
+from .tasks.task import DEFAULT_BUDGET
 
 # Problems in one call of `generate`: enough to keep its queue full, few enough that their traces fit in memory.
 BATCH = 128

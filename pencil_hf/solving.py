@@ -12,9 +12,7 @@ from .bundled import load_model
 from .generation.generate import generate
 from .generation.support import context_limit
 from .tasks.setting import Setting
-from .tasks.task import Task
-
-DEFAULT_BUDGET = 2_000_000
+from .tasks.task import DEFAULT_BUDGET, Task
 
 
 @dataclass

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from ..tasks.task import DEFAULT_BUDGET
 from .options import AsJson, Budget, Seed, Sizes, hide_loading_bars, parse_sizes
 
 
@@ -17,7 +18,7 @@ def evaluate(
     count: Annotated[int | None, typer.Option(min=1, help="Problems a size. By default 100, or a whole file.")] = None,
     varied: Annotated[bool, typer.Option("--varied", help="Draw from the wider distribution.")] = False,
     seed: Seed = 0,
-    budget: Budget = 2_000_000,
+    budget: Budget = DEFAULT_BUDGET,
     as_json: AsJson = False,
 ) -> None:
     """Measure accuracy, trace rate, tokens and context at each size, by default on fresh test problems."""

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from ..tasks.task import DEFAULT_BUDGET
 from .options import AsJson, Budget, hide_loading_bars, printable
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ UNFINISHED = {
 def solve(
     files: Annotated[list[str], typer.Argument(help="DIMACS (.cnf), QDIMACS (.qdimacs) or puzzle (.json) files.")],
     model: Annotated[str | None, typer.Option(help="A model from `pencil train`. By default a bundled one.")] = None,
-    budget: Budget = 2_000_000,
+    budget: Budget = DEFAULT_BUDGET,
     verbose: Annotated[bool, typer.Option("--verbose", help="Also give the prompt's token ids.")] = False,
     as_json: AsJson = False,
 ) -> None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ..tasks.task import DEFAULT_BUDGET
 from .options import AsJson, Budget, hide_loading_bars
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ def view(
     row: Annotated[int | None, typer.Option(min=0, help="Which of the traces, counting from 0.")] = None,
     output: Annotated[Path | None, typer.Option(help="The page. By default the file's name with .html, here.")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the page if it exists.")] = False,
-    budget: Budget = 2_000_000,
+    budget: Budget = DEFAULT_BUDGET,
     as_json: AsJson = False,
 ) -> None:
     """Write one HTML page that plays a run, and shows where the model first departs from the solver."""

@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING, Any
 from ..generation.rule import Markers, replay
 from ..training.markers import CALL, RETURN, SEP
 from . import TASKS
-from .task import Style, Task, TraceTooLongError
+from .task import DEFAULT_BUDGET, Style, Task, TraceTooLongError
 from .vocabulary import END, END_OF_PROMPT, START, word_tokenizer
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-# Twice the default budget of a run.
-MAX_REFERENCE_TOKENS = 4_000_000
+MAX_REFERENCE_TOKENS = 2 * DEFAULT_BUDGET
 MODES = ("pencil", "cot", "answer")
 # Chain of thought writes this word in the place of [RETURN], so nothing is erased.
 PLAIN_RETURN = "return"

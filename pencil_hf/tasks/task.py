@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 
 Problem = TypeVar("Problem")
 MAX_FILE_BYTES = 1 << 20
+DEFAULT_BUDGET = 2_000_000  # tokens of thought for one problem
 
 
 class TraceTooLongError(ValueError):
