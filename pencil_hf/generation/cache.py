@@ -1,8 +1,10 @@
 """A key-value cache in which every row has its own length."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
+import numpy as np
 import torch
 from transformers.cache_utils import Cache, DynamicLayer
 
@@ -15,6 +17,15 @@ def round_up(count: int, least_step: int = 16) -> int:
     return -(-count // step) * step
 
 
+def _zeros(like: torch.Tensor, *shape: int) -> torch.Tensor:
+    if not like.is_cpu:
+        return like.new_zeros(shape)
+    # NumPy's zeros cost nothing until they are written, and come in large pages. They need aligning to a cache line.
+    size = prod(shape) * like.itemsize
+    memory = torch.from_numpy(np.zeros(size + 64, dtype=np.uint8))
+    return memory[-memory.data_ptr() % 64 :][:size].view(like.dtype).view(shape)
+
+
 class PencilLayer(DynamicLayer):
     """One layer's buffers. New keys and values go after each row's own length, so erasing moves no memory."""
 
@@ -23,22 +34,23 @@ class PencilLayer(DynamicLayer):
         self.rows = rows
         self.lengths = lengths
         self.buffers: list[torch.Tensor] = []  # keys and values, each [rows, heads, capacity, size]
-        self._rows_held = self._capacity = 0
+        self._rows_held = self._rows_used = self._capacity = 0
 
     def reserve(
         self, keys: torch.Tensor, values: torch.Tensor, rows: int, length: int, transpose_keys: bool = False
     ) -> list[torch.Tensor]:
         """The buffers, grown if need be to hold `length` such keys and values in each of `rows` rows."""
         if rows > self._rows_held or length > self._capacity:
-            rows = max(rows, self._rows_held)
+            held = self._rows_held if rows <= self._rows_held else max(rows, 2 * self._rows_held)
             capacity = self._capacity if length <= self._capacity else round_up(length * 3 // 2)
             # Zeros, because masked places are still multiplied by their zero weight.
-            larger = [new.new_zeros(rows, new.shape[1], capacity, new.shape[-1]) for new in (keys, values)]
+            larger = [_zeros(new, held, new.shape[1], capacity, new.shape[-1]) for new in (keys, values)]
             if transpose_keys:  # in memory only: the shape stays
-                larger[0] = larger[0].view(rows, keys.shape[1], keys.shape[-1], capacity).mT
+                larger[0] = larger[0].view(held, keys.shape[1], keys.shape[-1], capacity).mT
             for buffer, old in zip(larger, self.buffers, strict=False):
-                buffer[: self._rows_held, :, : self._capacity] = old
-            self.buffers, self._rows_held, self._capacity = larger, rows, capacity
+                buffer[: self._rows_used, :, : self._capacity] = old[: self._rows_used]
+            self.buffers, self._rows_held, self._capacity = larger, held, capacity
+        self._rows_used = max(rows, self._rows_used)
         return self.buffers
 
     def update(

@@ -1,5 +1,6 @@
 """Forward passes without padding, for the common model families on a CPU."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -7,9 +8,10 @@ import numpy as np
 import torch
 from transformers import AttentionInterface
 
-from .attention import SEGMENT_TOKENS, FlatAttention, Segment, flat_attention
+from .attention import FlatAttention, flat_attention
 from .cache import PencilCache, round_up
 from .drafts import Costs
+from .reads import SEGMENT_TOKENS, Segment
 from .row import Row
 from .support import layer_window
 from .tape import Tape
@@ -24,11 +26,15 @@ KNOWN_PACKAGES = ("transformers.", "torch.nn.", "peft.")
 ATTENTION = "pencil_flat"
 UNUSED_MASK = torch.empty(0, 0, 0, 0)  # A 4D mask is passed through, which saves the model from making one.
 PASS_TOKENS = 1024  # Bounds the activations of long prompts.
+DRAFTED_PASS_TOKENS = 128  # Enough for the matrix products to run at full speed.
 PACKED_BYTES = 1 << 31  # Packing copies the weights, so a larger model goes without.
-TAPED_STATES = 1 << 17  # A tape keeps all activations, and a pass with more than these gains little by it.
+RECORDINGS = 8  # If no two in a row agree by then, the model runs without a tape.
 WARM_UP = 256  # Packing and recording wait until the run has cost this many tokens' work,
 REPAID_AFTER = 32  # and need room for this many more tokens in a row to repay them.
-COSTS = Costs(of_pass=24, of_row=4, block=4, first_chance=0.35)
+BLOCK = 4  # oneDNN builds a kernel for each shape, so tokens come in multiples of this.
+COSTS = Costs(of_pass=32, of_row=4, first_chance=0.35)
+# In bfloat16 oneDNN does each row's attention too, and a call of it is dear.
+BFLOAT16_COSTS = Costs(of_pass=32, of_row=8, block=BLOCK, first_chance=0.35)
 
 
 def runs_flat(model: Any) -> bool:
@@ -47,26 +53,34 @@ def runs_flat(model: Any) -> bool:
 class FlatPasses:
     """Lays all rows' unread tokens end to end, so that matrix products see no padding and attention no dead keys."""
 
-    max_rows, costs = 64, COSTS
+    max_rows = 64
 
     def __init__(self, model: Any, cache: PencilCache) -> None:
         AttentionInterface.register(ATTENTION, flat_attention)
         self.model, self.cache = model, cache
+        self.costs = BFLOAT16_COSTS if model.dtype == torch.bfloat16 else COSTS
         windows = [layer_window(model.config, layer) for layer in range(model.config.num_hidden_layers)]
         self.attention = FlatAttention(cache, windows)
         self.twin = make_twin(model, ATTENTION, packed=False)
         self.work, self.is_prepared = 0.0, False
-        self.longest_tape = 0
-        self.tapes: dict[int, tuple[Tape, np.ndarray, torch.Tensor]] = {}
-        self.sizes_seen: set[int] = set()
+        self.recordings_left = 0
+        self.tape: Tape | None = None  # the last recording, until another repeats it
+        self.play: Callable[..., torch.Tensor] | None = None
 
     def running(self) -> AbstractContextManager[Any]:
         return torch.inference_mode()
 
+    def has_room(self, rows: list[Row], tokens_per_row: float) -> bool:
+        """Whether another row should join. A few with drafts fill a pass, and more crowd the processor's cache."""
+        tokens = sum(max(len(row.context) - row.cached, tokens_per_row) for row in rows)
+        return len(rows) < self.max_rows and tokens < (DRAFTED_PASS_TOKENS if tokens_per_row > 1 else PASS_TOKENS)
+
     def __call__(self, rows: list[Row], drafts: list[list[int]]) -> torch.Tensor:
         """Logits after each context and each token of its draft: `[sum(1 + len(draft)), vocabulary]`."""
-        if not self.is_prepared and self.work >= WARM_UP and max(row.room for row in rows) >= REPAID_AFTER:
-            self._prepare()
+        if not self.is_prepared:
+            self.work += COSTS.of_pass + sum(len(row.context) - row.cached for row in rows) + sum(map(len, drafts))
+            if self.work >= WARM_UP and max(row.room for row in rows) >= REPAID_AFTER:
+                self._prepare()
         tokens: list[int] = []
         positions: list[int] = []
         wanted: list[int] = []
@@ -79,61 +93,56 @@ class FlatPasses:
                     logits.append(self._run(tokens, positions, wanted, segments))
                     tokens, positions, wanted, segments = [], [], [], []
                 piece, start, first = read[offset : offset + SEGMENT_TOKENS], row.cached + offset, len(tokens)
-                segments.append(Segment(slot, start, len(piece)))
                 tokens += piece
                 positions += range(start, start + len(piece))
                 wanted += range(first + max(len(row.context) - 1 - start, 0), len(tokens))
+                spare = [0] * (-len(piece) % self.costs.block if len(piece) > 1 else 0)
+                tokens += spare
+                positions += spare
+                segments.append(Segment(slot, start, len(tokens) - first))
         logits.append(self._run(tokens, positions, wanted, segments))
         return torch.cat(logits) if len(logits) > 1 else logits[0]
 
     def _prepare(self) -> None:
-        """Packs the weights and allows tapes, neither of which a short run would earn back."""
-        model, config = self.model, self.model.config
+        """Packs the weights and allows a tape, neither of which a short run would earn back."""
         self.is_prepared = True
-        if sum(weight.nbytes for weight in model.parameters()) <= PACKED_BYTES:
-            self.twin = make_twin(model, ATTENTION, packed=True)
-        if not any(map(has_hooks, model.modules())):
-            states = config.hidden_size * config.num_hidden_layers + config.vocab_size // 16  # for each token
-            self.longest_tape = TAPED_STATES // states
+        if sum(weight.nbytes for weight in self.model.parameters()) <= PACKED_BYTES:
+            self.twin = make_twin(self.model, ATTENTION, packed=True)
+        if not any(map(has_hooks, self.model.modules())):
+            self.recordings_left = RECORDINGS
 
     def _run(self, tokens: list[int], positions: list[int], wanted: list[int], segments: list[Segment]) -> torch.Tensor:
-        self.work += COSTS.of_pass + len(tokens)
+        size = round_up(len(tokens), BLOCK if len(tokens) > 2 or self.recordings_left else 1)
+        if self.tape and self.tape.count == size:
+            size += BLOCK
         # Spare tokens land past the last row's length, where no real token looks.
-        size = round_up(len(tokens), COSTS.block if len(tokens) > 2 else 1)
         spare = [0] * (size - len(tokens))
-        segments[-1] = segments[-1]._replace(tokens=segments[-1].tokens + len(spare))
-        self.attention.plan(segments)
-        inputs = np.array([[tokens + spare], [positions + spare]], dtype=np.int64)
-        keep = torch.from_numpy(np.array(wanted, dtype=np.int64))
-        if size <= self.longest_tape:
-            if size in self.sizes_seen:  # Recording costs several passes, so it waits for a size to come up again.
-                return self._play(size, inputs).index_select(0, keep)
-            self.sizes_seen.add(size)
-        return self._forward(inputs, keep)
+        slot, start, count = segments[-1]
+        self.attention.plan.start([*segments[:-1], Segment(slot, start, count + len(spare))])
+        numbers = np.array(tokens + spare + positions + spare + wanted, dtype=np.int64)
+        inputs = [
+            torch.from_numpy(part)
+            for part in (numbers[None, :size], numbers[None, size : 2 * size], numbers[2 * size :])
+        ]
+        if self.play:
+            return self.play(size, *inputs)
+        return self._record(size, inputs) if self.recordings_left else self._forward(*inputs)
 
-    def _play(self, size: int, inputs: np.ndarray) -> torch.Tensor:
-        """Plays the tape for `size` tokens, or records it."""
-        if size in self.tapes:
-            tape, taped_inputs, logits = self.tapes[size]
-            taped_inputs[:] = inputs
-            tape.play()
-            return logits
+    def _record(self, size: int, inputs: list[torch.Tensor]) -> torch.Tensor:
+        tape = Tape(self._forward, size, inputs)
+        self.recordings_left -= 1
+        if self.tape and tape.repeats(self.tape):
+            self.play, self.recordings_left = tape.player(), 0
+        self.tape = tape if self.recordings_left else None
+        return tape.output
 
-        with Tape() as tape:
-            logits = self._forward(inputs, keep=0)
-        self.tapes[size] = tape, inputs, logits
-        if not tape.is_playable:
-            self.longest_tape = 0
-        return logits
-
-    def _forward(self, inputs: np.ndarray, keep: torch.Tensor | int) -> torch.Tensor:
-        input_ids, position_ids = map(torch.from_numpy, inputs)
+    def _forward(self, input_ids: torch.Tensor, position_ids: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
         return self.twin(
             input_ids=input_ids,
             position_ids=position_ids,
             attention_mask=UNUSED_MASK,
             use_cache=False,
-            logits_to_keep=keep,
+            logits_to_keep=wanted,
             return_dict=True,
             pencil_attention=self.attention,
         ).logits[0]

@@ -16,7 +16,7 @@ def decode(
     waiting = deque(rows)
     active: list[Row] = []
     while waiting or active:
-        while waiting and len(active) < passes.max_rows:
+        while waiting and passes.has_room(active, drafter.tokens_per_row if drafter else 1):
             active.append(row := waiting.popleft())
             chooser.start(row)
             if drafter:

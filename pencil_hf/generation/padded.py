@@ -57,6 +57,9 @@ class PaddedPasses:
             if swap:
                 config._attn_implementation = attention
 
+    def has_room(self, rows: list[Row], tokens_per_row: float) -> bool:
+        return len(rows) < self.max_rows
+
     def __call__(self, rows: list[Row], drafts: list[list[int]]) -> torch.Tensor:
         """Logits after each context and each token of its draft: `[sum(1 + len(draft)), vocabulary]`."""
         longest = LONGEST_SHARED_READ if len(rows) > 1 else LONGEST_READ

@@ -4,12 +4,15 @@ The model itself is left alone, so its attention setting and training mode do no
 """
 
 import copy
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
+
+from .tape import single_step
 
 # Activations that oneDNN can apply to a product, each with its name, scalars and algorithm there.
 FUSED: dict[type, tuple[str, list[float], str]] = {
@@ -47,13 +50,15 @@ class PackedLinear:
     def __init__(self, layer: Any, activation: nn.Module) -> None:
         weight = layer.weight.T if type(layer) is Conv1D else layer.weight
         self.packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), USUAL_TOKENS)
-        self.layer, self.activation, self.fused = layer, activation, FUSED[type(activation)]
+        self.weight, self.bias = weight, layer.bias
+        self.activation, self.fused = activation.forward, FUSED[type(activation)]
         self.small_input = SMALL_PRODUCT // len(weight) if weight.dtype == torch.float32 else 0
 
+    @single_step
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         if x.numel() <= self.small_input:
-            return self.activation(self.layer(x))
-        return torch.ops.mkldnn._linear_pointwise.default(x, self.packed, self.layer.bias, *self.fused)
+            return self.activation(nn.functional.linear(x, self.weight, self.bias))
+        return torch.ops.mkldnn._linear_pointwise.default(x, self.packed, self.bias, *self.fused)
 
 
 def _twin(module: nn.Module, config: Any, packed: bool) -> Any:
@@ -75,6 +80,8 @@ def _stand_ins(parent: Any, config: Any, packed: bool) -> dict[str, Any]:
     for name, child in children.items():
         if type(child) is NewGELUActivation:
             stand_ins.setdefault(name, nn.GELU("tanh"))
+        if type(child) is nn.LayerNorm:
+            stand_ins[name] = partial(_layer_norm, child)
         if not packed or type(child) not in (nn.Linear, Conv1D) or not suits_onednn(child.weight.dtype):
             continue
         feeds_activation = type(parent).__name__ == "GPT2MLP" and name == "c_fc"
@@ -83,3 +90,8 @@ def _stand_ins(parent: Any, config: Any, packed: bool) -> dict[str, Any]:
         else:
             stand_ins[name] = PackedLinear(child, nn.Identity())
     return stand_ins
+
+
+def _layer_norm(norm: nn.LayerNorm, x: torch.Tensor) -> torch.Tensor:
+    """The functional form takes as long to ask about cuDNN as to normalise a few tokens."""
+    return torch.layer_norm(x, norm.normalized_shape, norm.weight, norm.bias, norm.eps)

@@ -117,11 +117,10 @@ def long_scripts():
 
 
 @pytest.mark.parametrize("model_type", flat.FAMILIES)
-def test_packed_weights_and_tapes_give_the_stock_logits(model_type, passes, monkeypatch):
+def test_packed_weights_and_the_tape_give_the_stock_logits(model_type, passes, monkeypatch):
     monkeypatch.setattr(twin, "SMALL_PRODUCT", 1 << 16)  # so that these small layers go both ways
     assert_logits_are_fresh(stock_model(model_type, torch.float32), long_scripts(), 1e-4, every=7)
-    runner = passes[0][0]
-    assert runner.tapes and all(tape.is_playable for tape, _, _ in runner.tapes.values())
+    assert passes[0][0].play
 
 
 @pytest.mark.parametrize(

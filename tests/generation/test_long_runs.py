@@ -8,8 +8,8 @@ import torch
 from generation.naive import CALL, RETURN, SEP, Script, pencil_model, run
 from tiny import END
 
-from pencil_hf.generation import drafts
-from pencil_hf.generation.copying import Copy
+from pencil_hf.generation import drafts, guessing
+from pencil_hf.generation.copying import ADRIFT, find_copy
 
 
 def cycling_model(cycle):
@@ -42,11 +42,12 @@ def test_a_million_tokens_run_in_flat_memory(monkeypatch):
 
 
 def test_the_history_is_bounded(monkeypatch):
-    monkeypatch.setattr(drafts, "HISTORY", 64)
+    monkeypatch.setattr(guessing, "HISTORY", 64)
     sizes = []
 
     def measured(self, rows, costs, propose=drafts.Drafter.propose):
-        sizes.extend(map(len, [self.records, *self.histories[0].tables]))
+        kept = [*vars(self.habits).values(), *vars(self.guessers[0]).values()]
+        sizes.extend(len(table) for table in kept if isinstance(table, dict | list))
         return propose(self, rows, costs)
 
     monkeypatch.setattr(drafts.Drafter, "propose", measured)
@@ -78,11 +79,11 @@ def test_drafts_die_away_when_they_never_hit(passes):
     ],
 )
 def test_a_copy_keeps_its_place(written, rest):
-    text, copy = "(a|b)(c|d)(e|f)(c|g):", Copy()
+    text, place, streak = "(a|b)(c|d)(e|f)(c|g):", 0, ADRIFT
     for character in written:
         text += character
-        copy = copy.follow(text)
-    assert text[copy.place :].startswith(rest)
+        place, streak = find_copy(text, place, streak)
+    assert text[place:].startswith(rest)
 
 
 def test_rows_guess_again_once_the_text_starts_to_repeat(passes):
