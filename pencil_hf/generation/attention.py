@@ -13,6 +13,8 @@ from .twin import suits_onednn
 
 LARGEST_ROUNDED_SCORE = 32  # Below it, bfloat16 is off by at most 1/8.
 SAMPLED_TOKENS = 64
+# Few keys are multiplied sooner in float32. A layer's cache stays so up to this length, and this many numbers.
+SHORT_CONTEXT, SMALL_CACHE = 1024, 1 << 23
 
 
 def flat_attention(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **kwargs: Any) -> Any:
@@ -35,10 +37,11 @@ class LayerViews(dict[Area, tuple[Tensor, Tensor]]):
 class FlatAttention:
     """Writes a pass's keys and values to the cache, and attends. `windows` has each layer's sliding window."""
 
-    def __init__(self, cache: PencilCache, windows: list[int | None]) -> None:
+    def __init__(self, cache: PencilCache, windows: list[int | None], dtype: torch.dtype) -> None:
         self.cache, self.windows = cache, windows
+        self.dtype = torch.promote_types(dtype, torch.float32)  # of the cache and the products
         self.plan = ReadPlan()
-        self.by_products: dict[int, bool] = {}  # for each layer
+        self.scores_fit: dict[int, bool] = {}  # For each layer, whether they may be rounded to the model's dtype.
         self.views = [LayerViews([]) for _ in windows]
 
     @single_step
@@ -48,12 +51,16 @@ class FlatAttention:
         group = heads // key_heads
         # Query heads that share a key head become more queries of that one head, so its keys are read once.
         query = query[0] if group == 1 else query.view(key_heads, group, tokens, size).transpose(1, 2).flatten(1, 2)
-        if layer not in self.by_products:
-            self.by_products[layer] = _suits_products(query, key[0], scale)
-        attend = _attend_by_products if self.by_products[layer] else _attend_by_sdpa
+        if layer not in self.scores_fit:
+            self.scores_fit[layer] = _scores_fit(query, key[0], scale)
+        plan = self.plan
+        if plan.length > SHORT_CONTEXT or plan.rows * plan.length * key_heads * size > SMALL_CACHE:
+            self.dtype = key.dtype
+        attend = _attend_by_products if self.dtype.itemsize > 2 or self.scores_fit[layer] else _attend_by_sdpa
 
         views = self._write(layer, key, value)
-        reads, sizes = self.plan.reads(self.windows[layer], key_heads, group, query.dtype)
+        reads, sizes = plan.reads(self.windows[layer], key_heads, group, self.dtype)
+        query = query.to(self.dtype)
         results = []
         for read, piece in zip(reads, query.split_with_sizes(sizes, 1) if len(reads) > 1 else [query], strict=True):
             if (rows := read.area[1]) == 1:
@@ -63,10 +70,13 @@ class FlatAttention:
                 attended = attend(by_row, *views[read.area], read, scale)
                 results.append(attended.unflatten(0, (rows, key_heads)).transpose(0, 1).flatten(1, 2))
         attended = torch.cat(results, 1) if len(results) > 1 else results[0]
-        return attended.view(key_heads, tokens, -1).transpose(0, 1).contiguous().view(1, tokens, heads, size)
+        output = value.new_empty(1, tokens, heads, size)
+        output.view(tokens, key_heads, -1).copy_(attended.view(key_heads, tokens, -1).transpose(0, 1))
+        return output
 
     def _write(self, layer: int, key: Tensor, value: Tensor) -> LayerViews:
-        plan, transpose_keys = self.plan, self.by_products[layer] and key.dtype == torch.bfloat16
+        plan, key, value = self.plan, key.to(self.dtype), value.to(self.dtype)
+        transpose_keys = self.dtype == torch.bfloat16 and self.scores_fit[layer]  # as oneDNN reads them
         buffers = self.cache.layer(layer).reserve(key, value, plan.rows, plan.length, transpose_keys)
         for buffer, new in zip(buffers, (key, value), strict=True):
             plan.write(buffer, new)
@@ -75,11 +85,11 @@ class FlatAttention:
         return self.views[layer]
 
 
-def _suits_products(query: Tensor, key: Tensor, scale: float) -> bool:
+def _scores_fit(query: Tensor, key: Tensor, scale: float) -> bool:
     """Judged on a layer's first tokens. In some models scores lie close together in the thousands, and need SDPA."""
     if query.dtype != torch.bfloat16 or not suits_onednn(query.dtype):
-        return query.dtype.itemsize > 2
-    scores = query[:, :SAMPLED_TOKENS] @ key[:, :SAMPLED_TOKENS].mT
+        return False
+    scores = query[:, :SAMPLED_TOKENS].float() @ key[:, :SAMPLED_TOKENS].float().mT
     return float(scores.abs().max()) * scale < LARGEST_ROUNDED_SCORE
 
 

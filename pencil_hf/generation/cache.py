@@ -39,8 +39,8 @@ class PencilLayer(DynamicLayer):
     def reserve(
         self, keys: torch.Tensor, values: torch.Tensor, rows: int, length: int, transpose_keys: bool = False
     ) -> list[torch.Tensor]:
-        """The buffers, grown if need be to hold `length` such keys and values in each of `rows` rows."""
-        if rows > self._rows_held or length > self._capacity:
+        """The buffers, made anew if need be to hold `length` such keys and values in each of `rows` rows."""
+        if rows > self._rows_held or length > self._capacity or keys.dtype != self.buffers[0].dtype:
             held = self._rows_held if rows <= self._rows_held else max(rows, 2 * self._rows_held)
             capacity = self._capacity if length <= self._capacity else round_up(length * 3 // 2)
             # Zeros, because masked places are still multiplied by their zero weight.

@@ -14,7 +14,7 @@ from .drafts import Costs
 from .reads import SEGMENT_TOKENS, Segment
 from .row import Row
 from .support import layer_window
-from .tape import Tape
+from .tape import Tape, player
 from .twin import has_hooks, make_twin
 
 # In these, tokens meet only in a plain softmax attention. Each is tested against an uncached loop.
@@ -28,13 +28,12 @@ UNUSED_MASK = torch.empty(0, 0, 0, 0)  # A 4D mask is passed through, which save
 PASS_TOKENS = 1024  # Bounds the activations of long prompts.
 DRAFTED_PASS_TOKENS = 128  # Enough for the matrix products to run at full speed.
 PACKED_BYTES = 1 << 31  # Packing copies the weights, so a larger model goes without.
-RECORDINGS = 8  # If no two in a row agree by then, the model runs without a tape.
 WARM_UP = 256  # Packing and recording wait until the run has cost this many tokens' work,
 REPAID_AFTER = 32  # and need room for this many more tokens in a row to repay them.
 BLOCK = 4  # oneDNN builds a kernel for each shape, so tokens come in multiples of this.
-COSTS = Costs(of_pass=32, of_row=4, first_chance=0.35)
-# In bfloat16 oneDNN does each row's attention too, and a call of it is dear.
-BFLOAT16_COSTS = Costs(of_pass=32, of_row=8, block=BLOCK, first_chance=0.35)
+COSTS = Costs(of_pass=24, of_row=4, first_chance=0.35)
+LONE_COSTS = Costs(of_pass=24, of_row=4, block=BLOCK)
+HALF_PRECISION_COSTS = Costs(of_pass=24, of_row=8, block=BLOCK, first_chance=0.35)  # oneDNN then attends too
 
 
 def runs_flat(model: Any) -> bool:
@@ -58,14 +57,18 @@ class FlatPasses:
     def __init__(self, model: Any, cache: PencilCache) -> None:
         AttentionInterface.register(ATTENTION, flat_attention)
         self.model, self.cache = model, cache
-        self.costs = BFLOAT16_COSTS if model.dtype == torch.bfloat16 else COSTS
         windows = [layer_window(model.config, layer) for layer in range(model.config.num_hidden_layers)]
-        self.attention = FlatAttention(cache, windows)
+        self.attention = FlatAttention(cache, windows, model.dtype)
         self.twin = make_twin(model, ATTENTION, packed=False)
         self.work, self.is_prepared = 0.0, False
-        self.recordings_left = 0
-        self.tape: Tape | None = None  # the last recording, until another repeats it
+        self.is_recording = False
+        self.first_tape: Tape | None = None
         self.play: Callable[..., torch.Tensor] | None = None
+
+    def costs(self, rows: int) -> Costs:
+        if rows == 1:
+            return LONE_COSTS
+        return COSTS if self.attention.dtype.itemsize > 2 else HALF_PRECISION_COSTS
 
     def running(self) -> AbstractContextManager[Any]:
         return torch.inference_mode()
@@ -85,7 +88,7 @@ class FlatPasses:
         positions: list[int] = []
         wanted: list[int] = []
         segments: list[Segment] = []
-        logits = []
+        logits, block = [], self.costs(len(rows)).block
         for slot, (row, draft) in enumerate(zip(rows, drafts, strict=True)):
             read = row.context[row.cached :] + draft
             for offset in range(0, len(read), SEGMENT_TOKENS):
@@ -96,7 +99,7 @@ class FlatPasses:
                 tokens += piece
                 positions += range(start, start + len(piece))
                 wanted += range(first + max(len(row.context) - 1 - start, 0), len(tokens))
-                spare = [0] * (-len(piece) % self.costs.block if len(piece) > 1 else 0)
+                spare = [0] * (-len(piece) % block if len(piece) > 1 else 0)
                 tokens += spare
                 positions += spare
                 segments.append(Segment(slot, start, len(tokens) - first))
@@ -109,11 +112,11 @@ class FlatPasses:
         if sum(weight.nbytes for weight in self.model.parameters()) <= PACKED_BYTES:
             self.twin = make_twin(self.model, ATTENTION, packed=True)
         if not any(map(has_hooks, self.model.modules())):
-            self.recordings_left = RECORDINGS
+            self.is_recording = True
 
     def _run(self, tokens: list[int], positions: list[int], wanted: list[int], segments: list[Segment]) -> torch.Tensor:
-        size = round_up(len(tokens), BLOCK if len(tokens) > 2 or self.recordings_left else 1)
-        if self.tape and self.tape.count == size:
+        size = round_up(len(tokens), BLOCK if len(tokens) > 2 or self.is_recording else 1)
+        if self.first_tape and self.first_tape.count == size:
             size += BLOCK
         # Spare tokens land past the last row's length, where no real token looks.
         spare = [0] * (size - len(tokens))
@@ -126,14 +129,14 @@ class FlatPasses:
         ]
         if self.play:
             return self.play(size, *inputs)
-        return self._record(size, inputs) if self.recordings_left else self._forward(*inputs)
+        return self._record(size, inputs) if self.is_recording else self._forward(*inputs)
 
     def _record(self, size: int, inputs: list[torch.Tensor]) -> torch.Tensor:
-        tape = Tape(self._forward, size, inputs)
-        self.recordings_left -= 1
-        if self.tape and tape.repeats(self.tape):
-            self.play, self.recordings_left = tape.player(), 0
-        self.tape = tape if self.recordings_left else None
+        first, tape = self.first_tape, Tape(self._forward, size, inputs)
+        if first:
+            self.play, self.first_tape, self.is_recording = player(first, tape), None, False
+        else:
+            self.first_tape = tape
         return tape.output
 
     def _forward(self, input_ids: torch.Tensor, position_ids: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:

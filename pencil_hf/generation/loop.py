@@ -22,7 +22,7 @@ def decode(
             if drafter:
                 drafter.start(row)
 
-        drafts = drafter.propose(active, passes.costs) if drafter else [[] for _ in active]
+        drafts = drafter.propose(active, passes.costs(len(active))) if drafter else [[] for _ in active]
         logits = passes(active, drafts)  # [sum(1 + len(draft)), vocabulary]
         taken = chooser.advance(active, drafts, logits)
 

@@ -34,9 +34,10 @@ class PaddedPasses:
             raise NotImplementedError(f"PENCIL needs position_ids, which {type(model).__name__}.forward does not take.")
         self.cache_name = "cache" if "cache" in parameters else "past_key_values"
         self.trims_logits = "logits_to_keep" in parameters
-        on_cpu = self.device.type == "cpu"
-        self.max_rows = 64 if on_cpu else 256
-        self.costs = CPU_COSTS if on_cpu else GPU_COSTS
+        self.max_rows = 64 if self.device.type == "cpu" else 256
+
+    def costs(self, rows: int) -> Costs:
+        return CPU_COSTS if self.device.type == "cpu" else GPU_COSTS
 
     @contextmanager
     def running(self) -> Iterator[None]:

@@ -58,6 +58,8 @@ class ReadPlan:
 
     def reads(self, window: int | None, key_heads: int, group: int, dtype: torch.dtype) -> tuple[list[Read], list[int]]:
         """The reads of a layer with a sliding `window`, and how many queries of a key head each takes."""
+        if dtype != self.memory.dtype:
+            self.memory, self.scores, self.bands, self.by_window = torch.empty(0, dtype=dtype), {}, {}, {}
         if window not in self.by_window:
             runs = _runs(self.segments)
             reads = [self._read(run, window, key_heads, group, dtype) for run in runs]

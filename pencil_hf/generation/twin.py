@@ -21,7 +21,7 @@ FUSED: dict[type, tuple[str, list[float], str]] = {
     NewGELUActivation: ("gelu", [], "tanh"),
 }
 USUAL_TOKENS = 16  # oneDNN chooses its layout for this many, and takes any number.
-SMALL_PRODUCT = 1 << 19  # Below this many float32 multiplications, calling oneDNN costs more than it saves.
+SMALL_PRODUCT = 1 << 21  # Below this many float32 multiplications, calling oneDNN costs more than it saves.
 
 
 def make_twin(model: Any, attention: str, packed: bool) -> Any:
@@ -48,11 +48,12 @@ class PackedLinear:
     """A linear layer and one of `FUSED`, on a copy of the weights in oneDNN's layout, as `torch.compile` makes."""
 
     def __init__(self, layer: Any, activation: nn.Module) -> None:
-        weight = layer.weight.T if type(layer) is Conv1D else layer.weight
-        self.packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), USUAL_TOKENS)
-        self.weight, self.bias = weight, layer.bias
-        self.activation, self.fused = activation.forward, FUSED[type(activation)]
-        self.small_input = SMALL_PRODUCT // len(weight) if weight.dtype == torch.float32 else 0
+        weight = (layer.weight.T if type(layer) is Conv1D else layer.weight).detach().contiguous()
+        self.packed = torch.ops.mkldnn._reorder_linear_weight(weight, USUAL_TOKENS)
+        self.bias, self.activation, self.fused = layer.bias, activation.forward, FUSED[type(activation)]
+        self.small_input = 0
+        if weight.dtype == torch.float32 and weight.numel() <= SMALL_PRODUCT:
+            self.weight, self.small_input = weight, SMALL_PRODUCT // len(weight)
 
     @single_step
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
