@@ -102,3 +102,6 @@ def resumed(folder):
 if __name__ == "__main__":
     for scenario in sys.argv[2:]:
         globals()[scenario](Path(sys.argv[1]) / scenario)
+    # A gloo thread that still holds a tensor when Python exits aborts the process.
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
