@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers.activations import GELUTanh, NewGELUActivation
 
 from ..generation.support import check_architecture, context_limit
+from ..generation.twin import has_hooks
 from .attention import packed_mask, use_packed_attention
 from .lora import refuse_frozen_markers
 from .markers import marker_ids
@@ -39,6 +41,7 @@ class PencilCollator:
         self.markers = marker_ids(tokenizer)
         self.max_context = context_limit(model.config)
         use_packed_attention(model)
+        _fuse_gelu(model)
         refuse_frozen_markers(model)
 
     def __call__(self, examples: Sequence[Mapping[str, Any]]) -> dict[str, torch.Tensor]:
@@ -66,6 +69,14 @@ class PencilCollator:
             # Models compute a loss only when given `labels`, and label smoothing reads nothing else.
             "labels": torch.cat([targets.new_full((1,), UNSUPERVISED), targets[:-1]])[None],
         }
+
+
+def _fuse_gelu(model: PreTrainedModel) -> None:
+    """GPT-2 spells its GELU out in eight operations, which take a third of a step. This is the same function in one."""
+    for parent in list(model.modules()):
+        for name, child in parent.named_children():
+            if type(child) is NewGELUActivation and not has_hooks(child):
+                parent.register_module(name, GELUTanh())
 
 
 def _as_list(values: Any) -> list[int]:

@@ -61,6 +61,11 @@ class PackedRow:
         del live[kept:]
 
 
+def default_window(vocabulary: int) -> int:
+    """Each row reads its context again, so long rows are quicker. With a large vocabulary their logits fill memory."""
+    return 8192 if vocabulary <= 4096 else 2048
+
+
 def cut_into_windows(
     input_ids: Sequence[int], labels: Sequence[int], markers: Markers, *, window: int, max_context: int | None
 ) -> Iterator[dict[str, list[int]]]:

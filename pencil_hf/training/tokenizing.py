@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase
 
 from ..generation.rule import Markers
 from .encoding import TraceEncoder
-from .packing import UNSUPERVISED, cut_into_windows
+from .packing import UNSUPERVISED, cut_into_windows, default_window
 
 # TRL truncates rows by default. It keeps "seq_lengths", from which the collator can tell.
 FEATURES = Features({name: List(Value("int32")) for name in ("input_ids", "labels", "seq_lengths")})
@@ -23,7 +23,7 @@ def tokenize_traces(
     dataset: Any,
     tokenizer: PreTrainedTokenizerBase,
     *,
-    window: int = 2048,
+    window: int | None = None,
     max_context: int | None = None,
     num_proc: int | None = None,
 ) -> Any:
@@ -37,12 +37,14 @@ def tokenize_traces(
             `"completion"`, as text or as lists of chat messages, or else `"messages"`. Other columns are dropped.
         tokenizer: Knows the markers, as after `enable_pencil`.
         window: The most supervised tokens in one row. A longer trace becomes several rows with the same total loss.
+            By default 8,192, or 2,048 for a vocabulary of over 4,096 tokens.
         max_context: The longest live context allowed. By default `tokenizer.model_max_length`.
         num_proc: Worker processes. A stream is tokenized as it is read, by the data loader's workers.
 
     Returns:
         A data set of the kind given; a `Dataset` for a list.
     """
+    window = default_window(len(tokenizer)) if window is None else window
     if window < 1:
         raise ValueError(f"window must be at least 1, not {window}.")
     limit = tokenizer.model_max_length if max_context is None else max_context

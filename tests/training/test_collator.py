@@ -7,10 +7,17 @@ import torch
 from generation.naive import random_trace
 from per_sequence import gradient, per_sequence_loss
 from tiny import END, FAMILIES, MARKERS, tiny_model
-from transformers import Qwen2MoeConfig, Qwen2MoeForCausalLM, Trainer, TrainingArguments
+from transformers import (
+    Gemma2Config,
+    Gemma2ForCausalLM,
+    Qwen2MoeConfig,
+    Qwen2MoeForCausalLM,
+    Trainer,
+    TrainingArguments,
+)
 
 from pencil_hf import PencilCollator
-from pencil_hf.training import attention
+from pencil_hf.training import attention, block_attention, blocks
 from pencil_hf.training.packing import cut_into_windows
 
 CALL, SEP, RETURN = MARKERS
@@ -56,7 +63,8 @@ def packed_loss(model, rows):
 
 @pytest.mark.parametrize("implementation", ["sdpa", "eager"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_loss_and_gradient_equal_one_row_per_reduced_sequence(family, implementation, tmp_path):
+def test_loss_and_gradient_equal_one_row_per_reduced_sequence(family, implementation, tmp_path, monkeypatch):
+    monkeypatch.setattr(blocks, "BLOCK", 32)  # so that keys carry over many blocks
     model = tiny_model(family, attention=implementation, **no_dropout(family))
     loss = per_sequence_loss(model, examples(), MARKERS)
     expected = gradient(model, loss)
@@ -122,16 +130,59 @@ def test_the_gpu_mask_lists_every_visible_pair(window):
     visible = (index <= index[:, None]) & (index[:, None] < erased_at)
     if window:
         visible &= positions.T - positions < window
-    tiles = mask.to_dense()[0, 0].bool()[index // attention.BLOCK][:, index // attention.BLOCK]
+    tiles = mask.to_dense()[0, 0].bool()[index // attention.TILE][:, index // attention.TILE]
     assert torch.equal(tiles & mask.mask_mod(0, 0, index[:, None], index), visible)
     assert not tiles[-1, 0]
+
+
+@pytest.mark.parametrize("kept", [0, 2000, 1 << 30])
+@pytest.mark.parametrize(("window", "dropout", "softcap"), [(None, 0, None), (5, 0.3, None), (None, 0.3, 1.5)])
+def test_block_attention_has_the_gradient_of_its_output(window, dropout, softcap, kept, monkeypatch):
+    monkeypatch.setattr(blocks, "BLOCK", 6)
+    monkeypatch.setattr(block_attention, "KEPT_WEIGHTS", kept)
+    erased_at = PencilCollator(MarkersOnly(), model=tiny_model("gpt2"))(examples()[:3])["attention_mask"][0, 0, :, 0]
+    plan = blocks.plan_blocks(erased_at, window, torch.float64)
+
+    def attend(*states):
+        torch.manual_seed(0)  # the same weights drop out each time
+        return block_attention.BlockAttention.apply(*states, plan, dropout, softcap)
+
+    shapes = [(4, len(erased_at), 3), (2, len(erased_at), 3), (2, len(erased_at), 5)]
+    states = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+    assert torch.autograd.gradcheck(attend, states, fast_mode=True)
+
+
+def test_dropout_keeps_the_mean_of_the_attention_weights():
+    torch.manual_seed(0)
+    plan, ones = blocks.plan_blocks(torch.full((400,), 400), None, torch.float32), torch.ones(1, 400, 1)
+    sums = block_attention.BlockAttention.apply(ones, ones, ones, plan, 0.3, None)
+    assert sums.mean() == pytest.approx(1, abs=0.02) and sums.std() > 0.02
+
+
+def test_capped_scores_give_the_stock_gradient():
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config = Gemma2Config(**sizes, vocab_size=16, intermediate_size=16, head_dim=8, attn_logit_softcapping=0.5)
+    config.initializer_range, config._attn_implementation = 0.5, "eager"
+    model = Gemma2ForCausalLM(config).double().eval()
+    expected = gradient(model, per_sequence_loss(model, examples(), MARKERS))
+    torch.testing.assert_close(gradient(model, packed_loss(model, examples())), expected, **CLOSE)
+
+
+def test_the_gradient_under_autocast_is_as_close_as_the_stock_one():
+    model = tiny_model("gpt2", dtype=torch.float32, **no_dropout("gpt2"))
+    expected, errors = gradient(model, per_sequence_loss(model, examples(), MARKERS)), []
+    for loss_of in (lambda: per_sequence_loss(model, examples(), MARKERS), lambda: packed_loss(model, examples())):
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = loss_of()
+        errors.append((gradient(model, loss) - expected).norm())
+    assert errors[1] < 2 * errors[0]
 
 
 def test_attention_work_grows_linearly_with_the_trace():
     def scores(repeats):
         row = example([4] * 20, [CALL, *[5] * 30, SEP, RETURN] * repeats + [END])
         erased_at = PencilCollator(MarkersOnly(), model=tiny_model("gpt2"))([row])["attention_mask"][0, 0, :, 0]
-        return sum(block.kept + len(block.fresh) for block in attention._blocks(erased_at, None, torch.float32))
+        return sum(len(block.keys) for block in blocks.plan_blocks(erased_at, None, torch.float32))
 
     assert scores(400) < 11 * scores(40)
 

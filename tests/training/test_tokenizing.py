@@ -120,6 +120,13 @@ def test_every_kind_of_data_set_gives_the_same_rows(tokenizer, tmp_path):
         assert list(result) == expected
 
 
+def test_a_large_vocabulary_gets_shorter_windows(tokenizer):
+    rows = [{"prompt": "q", "completion": "[CALL]a[SEP][RETURN]" * 2000}]
+    assert len(tokenize_traces(rows, tokenizer)) == 1
+    tokenizer.add_tokens([f"<word {number}>" for number in range(4096)])
+    assert len(tokenize_traces(rows, tokenizer)) == 4
+
+
 def test_windows_keep_the_loss():
     model, tokenizer = enabled()
     collator = PencilCollator(tokenizer, model=model)
