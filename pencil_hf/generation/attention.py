@@ -66,7 +66,7 @@ class FlatAttention:
             if (rows := read.area[1]) == 1:
                 results.append(attend(piece, *views[read.area], read, scale))
             else:
-                by_row = piece.unflatten(1, (rows, group)).transpose(0, 1).flatten(0, 1)
+                by_row = piece.unflatten(1, (rows, -1)).transpose(0, 1).flatten(0, 1)
                 attended = attend(by_row, *views[read.area], read, scale)
                 results.append(attended.unflatten(0, (rows, key_heads)).transpose(0, 1).flatten(1, 2))
         attended = torch.cat(results, 1) if len(results) > 1 else results[0]

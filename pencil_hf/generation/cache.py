@@ -9,6 +9,7 @@ import torch
 from transformers.cache_utils import Cache, DynamicLayer
 
 LONGEST_STEP = 64
+LARGE_BUFFER = 1 << 23  # bytes
 
 
 def round_up(count: int, least_step: int = 16) -> int:
@@ -18,10 +19,10 @@ def round_up(count: int, least_step: int = 16) -> int:
 
 
 def _zeros(like: torch.Tensor, *shape: int) -> torch.Tensor:
-    if not like.is_cpu:
+    size = prod(shape) * like.itemsize
+    if not like.is_cpu or size < LARGE_BUFFER:
         return like.new_zeros(shape)
     # NumPy's zeros cost nothing until they are written, and come in large pages. They need aligning to a cache line.
-    size = prod(shape) * like.itemsize
     memory = torch.from_numpy(np.zeros(size + 64, dtype=np.uint8))
     return memory[-memory.data_ptr() % 64 :][:size].view(like.dtype).view(shape)
 
@@ -29,10 +30,11 @@ def _zeros(like: torch.Tensor, *shape: int) -> torch.Tensor:
 class PencilLayer(DynamicLayer):
     """One layer's buffers. New keys and values go after each row's own length, so erasing moves no memory."""
 
-    def __init__(self, rows: slice, lengths: list[int]) -> None:
+    def __init__(self, rows: slice, lengths: list[int], longest: int) -> None:
         super().__init__()
         self.rows = rows
         self.lengths = lengths
+        self.longest = longest
         self.buffers: list[torch.Tensor] = []  # keys and values, each [rows, heads, capacity, size]
         self._rows_held = self._rows_used = self._capacity = 0
 
@@ -42,7 +44,7 @@ class PencilLayer(DynamicLayer):
         """The buffers, made anew if need be to hold `length` such keys and values in each of `rows` rows."""
         if rows > self._rows_held or length > self._capacity or keys.dtype != self.buffers[0].dtype:
             held = self._rows_held if rows <= self._rows_held else max(rows, 2 * self._rows_held)
-            capacity = self._capacity if length <= self._capacity else round_up(length * 3 // 2)
+            capacity = self._capacity if length <= self._capacity else self._larger_capacity(length)
             # Zeros, because masked places are still multiplied by their zero weight.
             larger = [_zeros(new, held, new.shape[1], capacity, new.shape[-1]) for new in (keys, values)]
             if transpose_keys:  # in memory only: the shape stays
@@ -52,6 +54,10 @@ class PencilLayer(DynamicLayer):
             self.buffers, self._rows_held, self._capacity = larger, held, capacity
         self._rows_used = max(rows, self._rows_used)
         return self.buffers
+
+    def _larger_capacity(self, length: int) -> int:
+        is_near_the_end = length <= self.longest <= length * 3 // 2 + 2 * LONGEST_STEP
+        return round_up(self.longest if is_near_the_end else length * 3 // 2)
 
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
@@ -112,6 +118,7 @@ class PencilCache(Cache):
         super().__init__(layers=[])
         self._rows = slice(0, None)
         self._lengths: list[int] = []
+        self.longest = 0  # How long a row can get, if that is known. A short run then allocates once.
 
     def keep(self, lengths: Sequence[int], first_row: int = 0) -> None:
         """Cuts rows `first_row`, `first_row + 1`, ... back to `lengths`. The next forward pass continues those rows."""
@@ -133,5 +140,5 @@ class PencilCache(Cache):
     def layer(self, index: int) -> PencilLayer:
         """Layers are made on first use."""
         while len(self.layers) <= index:
-            self.layers.append(PencilLayer(self._rows, self._lengths))
+            self.layers.append(PencilLayer(self._rows, self._lengths, self.longest))
         return self.layers[index]

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 
 from .cache import PencilCache
@@ -74,8 +75,8 @@ class PaddedPasses:
         firsts = [len(row.context) - row.cached - 1 for row in rows]
         skipped = min(firsts)
         logits = self._forward(reads, [row.cached for row in rows], 0, keep=max(map(len, reads)) - skipped)
-        if len(rows) == 1:
-            return logits[0]
+        if len(rows) + sum(map(len, drafts)) == logits.shape[:2].numel():
+            return logits.flatten(0, 1)
         return torch.cat([logits[i, firsts[i] - skipped : len(read) - skipped] for i, read in enumerate(reads)])
 
     def _forward(self, reads: list[list[int]], starts: list[int], first_slot: int, keep: int) -> torch.Tensor:
@@ -86,7 +87,7 @@ class PaddedPasses:
             [*range(start, start + len(read)), *[start + len(read) - 1] * (width - len(read))]
             for start, read in zip(starts, reads, strict=True)
         ]
-        input_ids, position_ids = torch.tensor([tokens, positions], device=self.device)
+        input_ids, position_ids = torch.from_numpy(np.array([tokens, positions], dtype=np.int64)).to(self.device)
         keys = torch.arange(max(starts) + width, device=self.device)
         masks = {
             kind: causal_mask(position_ids[:, None], keys, size, self.dtype) for kind, size in self.windows.items()

@@ -78,7 +78,7 @@ class ReadPlan:
         else:
             window, masked, oldest = None, first, 0
 
-        if len(run) > 1:
+        if first != last:
             positions = torch.tensor(starts).repeat_interleave(key_heads)[:, None]
             mask = causal_mask(positions, torch.arange(masked, stop), window, dtype)
         else:
@@ -109,10 +109,11 @@ def _reach(window: int | None) -> int:
 
 
 def _runs(segments: list[Segment]) -> list[list[Segment]]:
-    """Neighbouring rows with one token each share a call. Any other segment has its own."""
+    """Neighbouring rows share a call if they have one token each, or the same positions."""
     runs = [[segments[0]]]
     for before, segment in pairwise(segments):
-        if before.tokens == segment.tokens == 1 and before.slot + 1 == segment.slot:
+        is_alike = before.tokens == segment.tokens and (segment.tokens == 1 or before.start == segment.start)
+        if is_alike and before.slot + 1 == segment.slot:
             runs[-1].append(segment)
         else:
             runs.append([segment])

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers.activations import NewGELUActivation
+from transformers.activations import GELUTanh, NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 from .tape import single_step
@@ -19,6 +19,7 @@ FUSED: dict[type, tuple[str, list[float], str]] = {
     nn.Identity: ("none", [], ""),
     nn.ReLU: ("relu", [], ""),
     NewGELUActivation: ("gelu", [], "tanh"),
+    GELUTanh: ("gelu", [], "tanh"),
 }
 USUAL_TOKENS = 16  # oneDNN chooses its layout for this many, and takes any number.
 SMALL_PRODUCT = 1 << 21  # Below this many float32 multiplications, calling oneDNN costs more than it saves.
@@ -48,7 +49,8 @@ class PackedLinear:
     """A linear layer and one of `FUSED`, on a copy of the weights in oneDNN's layout, as `torch.compile` makes."""
 
     def __init__(self, layer: Any, activation: nn.Module) -> None:
-        weight = (layer.weight.T if type(layer) is Conv1D else layer.weight).detach().contiguous()
+        self.weight = layer.weight.T if type(layer) is Conv1D else layer.weight
+        weight = self.weight.detach().contiguous()
         self.packed = torch.ops.mkldnn._reorder_linear_weight(weight, USUAL_TOKENS)
         self.bias, self.activation, self.fused = layer.bias, activation.forward, FUSED[type(activation)]
         self.small_input = 0

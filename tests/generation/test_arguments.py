@@ -179,7 +179,7 @@ def test_a_streamer_with_erase_can_mirror_the_context(output_scores):
     torch.manual_seed(0)
     model, mirror = pencil_model(vocab_size=5), Mirror()
     settings = {"do_sample": True, "suppress_tokens": [END], "max_new_tokens": 200, "output_scores": output_scores}
-    output = run(model, [[4]], streamer=mirror, **settings)
+    output = run(model, [[4]], streamer=mirror, temperature=10.0, **settings)
     assert output.reductions[0] > 0
     assert (mirror.context, mirror.ends) == (output.sequences[0].tolist(), 1)
 

@@ -84,6 +84,14 @@ def test_long_prompts_are_read_in_pieces(layout, monkeypatch):
     assert_logits_are_fresh(pencil_model("gemma3"), scripts, 1e-9)
 
 
+@pytest.mark.parametrize("family", ["gpt2", "mistral"])
+def test_equally_long_prompts_are_read_together_into_a_large_cache(family, monkeypatch):
+    monkeypatch.setattr("pencil_hf.generation.cache.LARGE_BUFFER", 0)
+    rng = Random(4)
+    scripts = {tuple(rng.choices(range(4, 16), k=length)): random_trace(rng, 20) for length in (9, 9, 9, 64, 70, 70)}
+    assert_logits_are_fresh(pencil_model(family), scripts, 1e-9)
+
+
 def test_only_the_answer_is_read_again_and_finished_rows_cost_nothing(layout, passes):
     scripts = {(4, 5): CASES[4, 5], (6,): [END]}
     assert_logits_are_fresh(pencil_model(), scripts, 1e-9, pencil_drafts=False)
@@ -120,7 +128,7 @@ def long_scripts():
 def test_packed_weights_and_the_tape_give_the_stock_logits(model_type, passes, monkeypatch):
     monkeypatch.setattr(twin, "SMALL_PRODUCT", 1 << 16)  # so that these small layers go both ways
     assert_logits_are_fresh(stock_model(model_type, torch.float32), long_scripts(), 1e-4, every=7)
-    assert passes[0][0].play
+    assert passes[0][0].forward.play
 
 
 @pytest.mark.parametrize(
@@ -138,14 +146,20 @@ def test_gpt2s_settings_give_the_stock_logits(settings, monkeypatch):
     assert_logits_are_fresh(model, long_scripts(), 1e-4, every=7)
 
 
+@pytest.mark.parametrize("short_context", [0, 140, 1024])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("model_type", ["gpt2", "mistral"])
-def test_bfloat16_is_as_close_as_its_rounding_allows(model_type):
-    reference = stock_model(model_type, torch.bfloat16).float()
-    assert_logits_are_fresh(stock_model(model_type, torch.bfloat16), long_scripts(), 0.08, reference, every=7)
+def test_half_precision_is_as_close_as_its_rounding_allows(model_type, dtype, short_context, passes, monkeypatch):
+    monkeypatch.setattr("pencil_hf.generation.attention.SHORT_CONTEXT", short_context)
+    reference = stock_model(model_type, dtype).float()
+    assert_logits_are_fresh(stock_model(model_type, dtype), long_scripts(), 0.08, reference, every=7)
+    keys, _ = passes[0][0].cache.layers[0].buffers
+    assert keys.dtype == (torch.float32 if short_context == 1024 else dtype)
 
 
-def test_bfloat16_keeps_apart_large_attention_scores_that_lie_close():
+def test_bfloat16_keeps_apart_large_attention_scores_that_lie_close(monkeypatch):
     """One channel of each head adds 2,500 to every score, which a softmax ignores but bfloat16 does not."""
+    monkeypatch.setattr("pencil_hf.generation.attention.SHORT_CONTEXT", 0)
     model = stock_model("gpt2", torch.bfloat16)
     projection = model.transformer.h[0].attn.c_attn
     projection.weight.data[:, :128:16], projection.bias.data[:128:16] = 0, 100
@@ -157,6 +171,7 @@ def test_bfloat16_keeps_apart_large_attention_scores_that_lie_close():
 def test_a_late_prompt_longer_than_a_pass_is_read_on_packed_weights(dtype, drafts, monkeypatch):
     monkeypatch.setattr(flat, "PASS_TOKENS", 50)
     monkeypatch.setattr(flat.FlatPasses, "max_rows", 2)
+    monkeypatch.setattr("pencil_hf.generation.attention.SHORT_CONTEXT", 100)
     model, tolerance = stock_model("mistral", dtype), 0.08 if dtype == torch.bfloat16 else 1e-4
     assert_logits_are_fresh(model, long_scripts(), tolerance, copy.deepcopy(model).float(), 7, pencil_drafts=drafts)
 

@@ -63,6 +63,25 @@ def test_erased_thoughts_are_drafted_from(passes):
     assert len(passes) < 20 * len(thought) / 6
 
 
+def test_a_copy_with_values_put_in_is_drafted(passes):
+    """Each round reads the prompt's clauses up to a first true literal, after some values have changed."""
+    rng, (true, false, close), literals = Random(0), (4, 5, 6), range(10, 22)
+    clauses = {name: rng.sample(literals, 3) for name in range(30, 60)}
+    prompt = [token for name, clause in clauses.items() for token in (name, *clause, close)]
+    values, trace = dict.fromkeys(literals, false), []
+    for _ in range(12):
+        values[rng.choice(literals)] = true
+        values[rng.choice(literals)] = false
+        trace.append(CALL)
+        for name, clause in clauses.items():
+            read = next((count for count, literal in enumerate(clause, 1) if values[literal] == true), 3)
+            trace += [name, *(token for literal in clause[:read] for token in (literal, values[literal]))]
+        trace += [SEP, RETURN]
+    model = pencil_model(vocab_size=64, context=512)
+    run(model, [prompt], logits_processor=[Script({tuple(prompt): [*trace, END]})])
+    assert len(passes) < len(trace) / 8
+
+
 def test_drafts_die_away_when_they_never_hit(passes):
     trace = Random(0).choices(range(4, 2000), k=1000)
     model = pencil_model(vocab_size=2000, context=1024)
