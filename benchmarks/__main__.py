@@ -13,7 +13,7 @@ import transformers
 import typer
 
 from .speed.cells import select
-from .speed.report import Result, table
+from .speed.report import Result, summary, table
 from .speed.timing import dtype_name, peak_flops
 from .speed.workloads import Bench
 
@@ -34,6 +34,7 @@ def main(
         Path | None, typer.Option(exists=True, file_okay=False, help="A trained SAT model. Default: the bundled one.")
     ] = None,
     whole: Annotated[bool, typer.Option("--whole", help="Write whole traces in every cell. Much slower.")] = False,
+    runs: Annotated[int, typer.Option(min=1, help="Run each cell this often, and keep the medians.")] = 1,
     tuning_seconds: Annotated[float, typer.Option(min=0, help="For llama.cpp's settings, in each cell.")] = 5.0,
     out: Annotated[Path | None, typer.Option(help="A new file. Default: runs/speed/<time>.jsonl.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object a cell, and no table.")] = False,
@@ -61,7 +62,7 @@ def main(
     results = []
     with saved:
         for cell in chosen:
-            results.append(result := run_cell(cell, bench))
+            results.append(result := summary([run_cell(cell, bench) for _ in range(runs)]))
             result.machine = machine
             print(result.to_json(), file=saved, flush=True)
             if as_json:

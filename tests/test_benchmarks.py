@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 from benchmarks.__main__ import app
 from benchmarks.speed import cells, exactness, generation, loops, timing, training, workloads
-from benchmarks.speed.report import Result, table
+from benchmarks.speed.report import Result, summary, table
 from benchmarks.speed.timing import Timing
 from benchmarks.speed.workloads import Bench, Job
 from pencil_hf import enable_pencil, small_gpt2
@@ -163,8 +163,17 @@ def test_the_table_names_a_missed_target():
     assert "200 (15.0x)" in line and "2,000 (1.50x)" in line and "15x stock met; 2x llama.cpp MISSED" in line
 
 
+def test_several_runs_give_medians_and_hide_no_failure():
+    rates = [(300, 100), (100, 200), (250, 125)]
+    runs = [Result("cell", "", 1, {"ours": Timing(a, {}), "stock": Timing(b, {})}, {"stock": 2}) for a, b in rates]
+    assert "125 (2.00x)" in table([summary(runs)]) and "2x stock met (0.5 to 3)" in table([summary(runs)])
+    assert not summary([*runs, Result("cell", "", 0, passed=False)]).passed
+
+
 def test_cells_are_chosen_by_whole_parts_of_their_names():
-    assert [cell.name for cell in cells.select(["miss/*/1"])] == ["miss/bundled/1", "miss/10.6M/1", "miss/135M/1"]
+    assert [cell.name for cell in cells.select(["miss/*/1"])] == [
+        f"miss/{shape}/1" for shape in ("bundled", "10.6M", "10.6M-OPT", "135M")
+    ]
     with pytest.raises(ValueError, match="no cell matches 'gen'"):
         cells.select(["gen"])
 

@@ -39,14 +39,16 @@ CELLS: list[Any] = [
     MissCell("miss/bundled/64", TRAINED, at_once=64, tokens=96),
     MissCell("miss/10.6M/1", "10.6M", at_once=1, tokens=128),
     MissCell("miss/10.6M/64", "10.6M", at_once=64, tokens=32),
+    MissCell("miss/10.6M-OPT/1", "10.6M-OPT", at_once=1, tokens=128),
+    MissCell("miss/10.6M-OPT/64", "10.6M-OPT", at_once=64, tokens=32),
     MissCell("miss/135M/1", "135M", at_once=1, tokens=48, rounds=2),
     MissCell("miss/135M/64", "135M", at_once=64, tokens=8, rounds=1),
     *(
         TrainingCell(f"train/{shape}/{task}{size}", shape, task, size, steps)
-        for shape, steps in (("0.8M", 3), ("10.6M", 1))
+        for shape, steps in (("0.8M", 6), ("10.6M", 3))
         for task, size in (("sat", 10), ("qbf", 10), ("puzzle", 5))
     ),
-    ScalingCell("train/0.8M/scaling", "0.8M", tokens=4096),
+    ScalingCell("train/0.8M/scaling", "0.8M", tokens=8192),
 ]
 
 

@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from pencil_hf import PencilCollator
 from pencil_hf.tasks.setting import Setting
-from pencil_hf.training.packing import UNSUPERVISED, cut_into_windows
+from pencil_hf.training.packing import UNSUPERVISED, cut_into_windows, default_window
 
 from .report import Result
 from .timing import Timing, dtype_name, now, quickest_dtype
@@ -18,18 +18,19 @@ from .workloads import Bench, Job, describe, evenly, solved_problems
 
 Example = dict[str, list[int]]
 Collator = Callable[[list[Example]], dict[str, torch.Tensor]]
-WINDOW = 2048  # the default of tokenize_traces
 ROWS_PER_STEP = {"cpu": 4, "cuda": 32}
+SHORT_WINDOW = 2048  # Longer windows come fewer to a step, so that it holds as many tokens.
 
 
 def _example(context: list[int], written: list[int]) -> Example:
     return {"input_ids": context + written, "labels": [UNSUPERVISED] * len(context) + written}
 
 
-def windows(job: Job) -> list[Example]:
+def windows(job: Job, window: int | None = None) -> list[Example]:
     """The rows that `tokenize_traces` makes."""
+    window = window or default_window(job.config.vocab_size)
     examples = map(_example, job.prompts, job.traces)
-    cuts = (cut_into_windows(**each, markers=job.markers, window=WINDOW, max_context=None) for each in examples)
+    cuts = (cut_into_windows(**each, markers=job.markers, window=window, max_context=None) for each in examples)
     return [window for cut in cuts for window in cut]
 
 
@@ -64,8 +65,8 @@ def _step(model: Any, collate: Collator, examples: list[Example]) -> None:
 
 
 def _seconds(model: Any, collate: Collator, steps: list[list[Example]]) -> float:
-    # Libraries set up their kernels in the first step. On a GPU that may happen again for a second shape.
-    for examples in [steps[0][:1]] if model.device.type == "cpu" else steps:
+    # A first step sets up kernels and claims memory. On a GPU that may happen again for each shape.
+    for examples in steps[-1:] if model.device.type == "cpu" else steps:
         _step(model, collate, examples)
     start = now()
     for examples in steps:
@@ -81,10 +82,10 @@ def _inputs(collate: Collator, steps: list[list[Example]]) -> int:
     return sum(collate(examples)["input_ids"].numel() for examples in steps)
 
 
-def _time_epoch(model: Any, collate: Collator, examples: list[Example], sampled_steps: int) -> Timing:
+def _time_epoch(model: Any, collate: Collator, examples: list[Example], rows: int, sampled_steps: int) -> Timing:
     """One shuffled epoch, estimated from steps that are evenly spread from the smallest to the largest."""
     shuffled = Random(0).sample(examples, len(examples))
-    steps = _in_steps(shuffled, ROWS_PER_STEP[model.device.type])
+    steps = _in_steps(shuffled, rows)
     steps.sort(key=lambda step: _inputs(collate, [step]))
     sample = evenly(steps, sampled_steps)
     inputs, tokens = _inputs(collate, steps), supervised(examples)
@@ -110,15 +111,18 @@ class TrainingCell:
         model = bench.random_model(self.shape, setting, torch.float32).train()
         problems, steps = (self.problems, self.steps) if bench.device == "cpu" else (4 * self.problems, 8 * self.steps)
         job = Job(model.config, *solved_problems(setting, self.size, problems))
+        rows, tokenizer = ROWS_PER_STEP[bench.device], setting.new_tokenizer()
         # The peer goes first, while the model is still the stock one.
-        stock = _time_epoch(model, pad_rows, reduced_sequences(job), steps + 1)
-        ours = _time_epoch(model, PencilCollator(setting.new_tokenizer(), model), windows(job), steps)
+        stock = _time_epoch(model, pad_rows, reduced_sequences(job), rows, 2 * steps)
+        collate, long_rows = PencilCollator(tokenizer, model), rows * SHORT_WINDOW // default_window(len(tokenizer))
+        ours = _time_epoch(model, collate, windows(job), long_rows, steps)
+        short = _time_epoch(model, collate, windows(job, SHORT_WINDOW), rows, steps)
         inputs = " against ".join(f"{each.settings['inputs'] / job.tokens:.1f}" for each in (ours, stock))
         return Result(
             self.name,
             f"{describe(setting, self.size)}, {problems} traces",
             job.tokens,
-            timings={"ours": ours, "stock": stock},
+            timings={"ours": ours, "stock": stock, "short windows": short},
             targets={"stock": 12},
             notes=[f"{inputs} inputs a supervised token"],
         )
@@ -155,7 +159,6 @@ class ScalingCell:
             10 * self.tokens,
             timings={"ours": Timing(10 * self.tokens / long_seconds, {"rows_per_step": 1})},
             figures={**figures, "activation_bytes": long_bytes},
-            notes=["10x the tokens: {time_ratio:.1f}x the time, {memory_ratio:.2f}x the memory".format(**figures)],
         )
 
 

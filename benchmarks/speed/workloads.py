@@ -8,7 +8,7 @@ from random import Random
 from typing import Any, TypeVar
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, LlamaConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, LlamaConfig, OPTConfig
 
 from pencil_hf import bundled_model, enable_pencil
 from pencil_hf.generation.row import Limits, Row
@@ -20,6 +20,7 @@ from pencil_hf.tasks.setting import Setting
 Item = TypeVar("Item")
 
 GPT2 = {"n_positions": 4096, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+OPT = {"num_hidden_layers": 6, "hidden_size": 384, "num_attention_heads": 6, "ffn_dim": 1536}
 SMOLLM2 = {
     **{"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30},
     **{"num_attention_heads": 9, "num_key_value_heads": 3, "max_position_embeddings": 8192, "rms_norm_eps": 1e-5},
@@ -29,6 +30,7 @@ SMOLLM2 = {
 SHAPES: dict[str, tuple[Any, dict[str, Any]]] = {
     "0.8M": (GPT2Config, {**GPT2, "n_layer": 4, "n_embd": 128, "n_head": 4}),
     "10.6M": (GPT2Config, {**GPT2, "n_layer": 6, "n_embd": 384, "n_head": 6}),
+    "10.6M-OPT": (OPTConfig, OPT),  # takes the padded passes, as every model does on a GPU
     "135M": (LlamaConfig, SMOLLM2),
 }
 
