@@ -53,12 +53,13 @@ class FlatAttention:
         query = query[0] if group == 1 else query.view(key_heads, group, tokens, size).transpose(1, 2).flatten(1, 2)
         if layer not in self.scores_fit:
             self.scores_fit[layer] = _scores_fit(query, key[0], scale)
-        plan = self.plan
-        if plan.length > SHORT_CONTEXT or plan.rows * plan.length * key_heads * size > SMALL_CACHE:
+        plan, length = self.plan, max(self.plan.length, self.cache.expected.length)
+        if length > SHORT_CONTEXT or plan.rows * length * key_heads * size > SMALL_CACHE:
             self.dtype = key.dtype
-        attend = _attend_by_products if self.dtype.itemsize > 2 or self.scores_fit[layer] else _attend_by_sdpa
+        by_products = self.dtype.itemsize > 2 or self.scores_fit[layer]
+        attend = _attend_by_products if by_products else _attend_by_sdpa
 
-        views = self._write(layer, key, value)
+        views = self._write(layer, key, value, transpose_keys=by_products)
         reads, sizes = plan.reads(self.windows[layer], key_heads, group, self.dtype)
         query = query.to(self.dtype)
         results = []
@@ -74,9 +75,8 @@ class FlatAttention:
         output.view(tokens, key_heads, -1).copy_(attended.view(key_heads, tokens, -1).transpose(0, 1))
         return output
 
-    def _write(self, layer: int, key: Tensor, value: Tensor) -> LayerViews:
+    def _write(self, layer: int, key: Tensor, value: Tensor, transpose_keys: bool) -> LayerViews:
         plan, key, value = self.plan, key.to(self.dtype), value.to(self.dtype)
-        transpose_keys = self.dtype == torch.bfloat16 and self.scores_fit[layer]  # as oneDNN reads them
         buffers = self.cache.layer(layer).reserve(key, value, plan.rows, plan.length, transpose_keys)
         for buffer, new in zip(buffers, (key, value), strict=True):
             plan.write(buffer, new)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -27,14 +27,19 @@ def _zeros(like: torch.Tensor, *shape: int) -> torch.Tensor:
     return memory[-memory.data_ptr() % 64 :][:size].view(like.dtype).view(shape)
 
 
+class Size(NamedTuple):
+    rows: int
+    length: int
+
+
 class PencilLayer(DynamicLayer):
     """One layer's buffers. New keys and values go after each row's own length, so erasing moves no memory."""
 
-    def __init__(self, rows: slice, lengths: list[int], longest: int) -> None:
+    def __init__(self, rows: slice, lengths: list[int], expected: Size) -> None:
         super().__init__()
         self.rows = rows
         self.lengths = lengths
-        self.longest = longest
+        self.expected = expected
         self.buffers: list[torch.Tensor] = []  # keys and values, each [rows, heads, capacity, size]
         self._rows_held = self._rows_used = self._capacity = 0
 
@@ -43,8 +48,9 @@ class PencilLayer(DynamicLayer):
     ) -> list[torch.Tensor]:
         """The buffers, made anew if need be to hold `length` such keys and values in each of `rows` rows."""
         if rows > self._rows_held or length > self._capacity or keys.dtype != self.buffers[0].dtype:
-            held = self._rows_held if rows <= self._rows_held else max(rows, 2 * self._rows_held)
-            capacity = self._capacity if length <= self._capacity else self._larger_capacity(length)
+            held, capacity = max(rows, self._rows_held, self.expected.rows), self._capacity
+            if length > capacity:
+                capacity = round_up(self.expected.length if length <= self.expected.length else length * 3 // 2)
             # Zeros, because masked places are still multiplied by their zero weight.
             larger = [_zeros(new, held, new.shape[1], capacity, new.shape[-1]) for new in (keys, values)]
             if transpose_keys:  # in memory only: the shape stays
@@ -54,10 +60,6 @@ class PencilLayer(DynamicLayer):
             self.buffers, self._rows_held, self._capacity = larger, held, capacity
         self._rows_used = max(rows, self._rows_used)
         return self.buffers
-
-    def _larger_capacity(self, length: int) -> int:
-        is_near_the_end = length <= self.longest <= length * 3 // 2 + 2 * LONGEST_STEP
-        return round_up(self.longest if is_near_the_end else length * 3 // 2)
 
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
@@ -118,7 +120,7 @@ class PencilCache(Cache):
         super().__init__(layers=[])
         self._rows = slice(0, None)
         self._lengths: list[int] = []
-        self.longest = 0  # How long a row can get, if that is known. A short run then allocates once.
+        self.expected = Size(0, 0)  # Fresh memory is slow, so a caller may say what to allocate at first.
 
     def keep(self, lengths: Sequence[int], first_row: int = 0) -> None:
         """Cuts rows `first_row`, `first_row + 1`, ... back to `lengths`. The next forward pass continues those rows."""
@@ -140,5 +142,5 @@ class PencilCache(Cache):
     def layer(self, index: int) -> PencilLayer:
         """Layers are made on first use."""
         while len(self.layers) <= index:
-            self.layers.append(PencilLayer(self._rows, self._lengths, self.longest))
+            self.layers.append(PencilLayer(self._rows, self._lengths, self.expected))
         return self.layers[index]

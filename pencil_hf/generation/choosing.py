@@ -67,6 +67,10 @@ def _at_least_float32(logits: torch.Tensor) -> torch.Tensor:
     return logits if logits.dtype == torch.float64 else logits.float()
 
 
+def _likeliest(logits: torch.Tensor) -> list[int]:
+    return (logits.numpy() if logits.is_cpu else logits).argmax(-1).tolist()  # NumPy's is several times quicker
+
+
 class BulkChooser:
     """Chooses at every position of a pass in one tensor operation."""
 
@@ -80,7 +84,7 @@ class BulkChooser:
     def advance(self, rows: list[Row], drafts: list[list[int]], logits: torch.Tensor) -> list[list[int]]:
         """Gives each row the confirmed part of its draft and one token more. Returns those tokens."""
         logits = _at_least_float32(logits)
-        choices = logits.argmax(-1).tolist() if self.plain else self._process_and_pick(rows, drafts, logits)
+        choices = _likeliest(logits) if self.plain else self._process_and_pick(rows, drafts, logits)
         taken, first = [], 0
         for row, draft in zip(rows, drafts, strict=True):
             last = first

@@ -18,7 +18,7 @@ FAMILIES = (
 )
 KNOWN_PACKAGES = ("transformers.", "torch.nn.", "peft.")
 PASS_TOKENS = 1024  # Bounds the activations of long prompts.
-DRAFTED_PASS_TOKENS = 128  # Enough for the matrix products to run at full speed.
+DRAFTED_PASS_TOKENS = 96  # Enough for the matrix products to run at full speed.
 WARM_UP = 256  # Packing and recording wait until the run has cost this many tokens' work,
 REPAID_AFTER = 32  # and need room for this many more tokens in a row to repay them.
 COSTS = Costs(of_pass=24, of_row=4, first_chance=0.35)

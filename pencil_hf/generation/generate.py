@@ -72,7 +72,6 @@ def _generate_with_rule(model: Any, arguments: dict[str, Any]) -> torch.Tensor |
         passes = FlatPasses(model, PencilCache())
     else:
         passes = PaddedPasses(model, PencilCache() if request.cache is None else request.cache)
-    passes.cache.longest = min(max(map(len, prompts)) + limits.budget, limits.context)
     chooser = StepwiseChooser(policy) if policy.is_stepwise else BulkChooser(policy)
     drafter = Drafter(limits.ends | {markers.ret}) if use_drafts else None
     if policy.streamer is not None:

@@ -2,17 +2,22 @@
 
 from collections import deque
 
+from .cache import Size
 from .choosing import BulkChooser, StepwiseChooser
 from .drafts import Drafter
 from .flat import FlatPasses
 from .padded import PaddedPasses
 from .row import Row
 
+FIRST_ROOM = 128  # The cache starts with room for this many tokens after the longest prompt.
+
 
 def decode(
     rows: list[Row], passes: FlatPasses | PaddedPasses, chooser: BulkChooser | StepwiseChooser, drafter: Drafter | None
 ) -> None:
     """Runs every row to its stop. A row's place in `active` is its row of the cache."""
+    length = max(len(row.context) + min(row.room + 1, FIRST_ROOM) for row in rows)
+    passes.cache.expected = Size(min(len(rows), passes.max_rows), length)
     waiting = deque(rows)
     active: list[Row] = []
     while waiting or active:
