@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from .blocks import Block
 
@@ -23,7 +22,8 @@ class BlockAttention(torch.autograd.Function):
     ) -> Tensor:
         heads, tokens, size = len(query), query.shape[1], value.shape[-1]
         key, value, output = key.contiguous(), value.contiguous(), value.new_empty(tokens, heads, size)
-        kept, dropped, room = [], [], 0 if softcap else KEPT_WEIGHTS
+        kept, dropped = [], []
+        room = KEPT_WEIGHTS if any(ctx.needs_input_grad) and not softcap else 0
         for block in blocks:
             keys, values = _live(block, key, value)
             weights = _weights(block, _scores(_stacked(block, query, len(key)), keys, softcap))
@@ -38,8 +38,9 @@ class BlockAttention(torch.autograd.Function):
         return output
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise NotImplementedError("Attention over a packed row has no second derivative, as create_graph needs.")
         query, key, value, *saved = ctx.saved_tensors
         kept, dropped, d_output = saved[: ctx.kept], saved[ctx.kept :], d_output.transpose(0, 1)
         d_query, d_key, d_value = torch.empty_like(query), StackSum(key, ctx.blocks), StackSum(value, ctx.blocks)

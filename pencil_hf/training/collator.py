@@ -22,6 +22,7 @@ class PencilCollator:
     Args:
         tokenizer: Knows the markers, as after `enable_pencil`. It needs no pad token.
         model: The model to train. Its attention learns to read packed rows, and reads other inputs as before.
+            GPT-2's GELU gives way to PyTorch's fused one.
 
     The trace `Q [CALL] t [SEP] a [RETURN] </s>`, with `Q` as its prompt, becomes:
 
@@ -72,11 +73,11 @@ class PencilCollator:
 
 
 def _fuse_gelu(model: PreTrainedModel) -> None:
-    """GPT-2 spells its GELU out in eight operations, which take a third of a step. This is the same function in one."""
+    """GPT-2 spells its GELU out in eight slow operations. This is the same function in one."""
     for parent in list(model.modules()):
         for name, child in parent.named_children():
             if type(child) is NewGELUActivation and not has_hooks(child):
-                parent.register_module(name, GELUTanh())
+                parent.register_module(name, GELUTanh().train(child.training))
 
 
 def _as_list(values: Any) -> list[int]:

@@ -152,6 +152,12 @@ def test_block_attention_has_the_gradient_of_its_output(window, dropout, softcap
     assert torch.autograd.gradcheck(attend, states, fast_mode=True)
 
 
+def test_a_second_derivative_is_refused():
+    model = tiny_model("llama")
+    with pytest.raises(NotImplementedError, match="second derivative"):
+        torch.autograd.grad(packed_loss(model, examples()), list(model.parameters()), create_graph=True)
+
+
 def test_dropout_keeps_the_mean_of_the_attention_weights():
     torch.manual_seed(0)
     plan, ones = blocks.plan_blocks(torch.full((400,), 400), None, torch.float32), torch.ones(1, 400, 1)
