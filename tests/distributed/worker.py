@@ -102,6 +102,5 @@ def resumed(folder):
 if __name__ == "__main__":
     for scenario in sys.argv[2:]:
         globals()[scenario](Path(sys.argv[1]) / scenario)
-    # A gloo thread that still holds a tensor when Python exits aborts the process.
     torch.distributed.barrier()
-    torch.distributed.destroy_process_group()
+    os._exit(0)  # A gloo thread that lets go of a tensor while Python shuts down aborts the process.
