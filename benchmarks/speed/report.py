@@ -84,6 +84,8 @@ def _line(result: Result) -> tuple[str, ...]:
     verdicts = [_verdict(result, peer) for peer in result.targets if peer in result.timings]
     if short := result.timings.get("short windows"):
         verdicts.append(f"{short.tokens_per_second / result.timings['stock'].tokens_per_second:.1f}x on short windows")
+    if "fused stock" in result.timings:
+        verdicts.append(f"{result.ratio('fused stock'):.1f}x if stock fuses GELU too")
     if "time_ratio" in result.figures:
         verdicts.append(
             "10x the tokens: {time_ratio:.1f}x the time, {memory_ratio:.2f}x the memory".format(**result.figures)

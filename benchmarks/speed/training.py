@@ -117,12 +117,14 @@ class TrainingCell:
         collate, long_rows = PencilCollator(tokenizer, model), rows * SHORT_WINDOW // default_window(len(tokenizer))
         ours = _time_epoch(model, collate, windows(job), long_rows, steps)
         short = _time_epoch(model, collate, windows(job, SHORT_WINDOW), rows, steps)
+        # The collator has fused the model's GELU, which a careful user of the paper's rows could do too.
+        fused = _time_epoch(model, pad_rows, reduced_sequences(job), rows, 2 * steps)
         inputs = " against ".join(f"{each.settings['inputs'] / job.tokens:.1f}" for each in (ours, stock))
         return Result(
             self.name,
             f"{describe(setting, self.size)}, {problems} traces",
             job.tokens,
-            timings={"ours": ours, "stock": stock, "short windows": short},
+            timings={"ours": ours, "stock": stock, "short windows": short, "fused stock": fused},
             targets={"stock": 12},
             notes=[f"{inputs} inputs a supervised token"],
         )
