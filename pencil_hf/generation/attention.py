@@ -7,13 +7,14 @@ from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from .cache import PencilCache
-from .reads import Area, Read, ReadPlan
+from .reads import MOST_VIEWS, Area, Read, ReadPlan
 from .tape import single_step
 from .twin import suits_onednn
 
 LARGEST_ROUNDED_SCORE = 32  # Below it, bfloat16 is off by at most 1/8.
 SAMPLED_TOKENS = 64
-# Few keys are multiplied sooner in float32. A layer's cache stays so up to this length, and this many numbers.
+# Float32 products are quicker on few keys. The cache takes the model's dtype for good once it expects a longer row,
+# or more numbers in one layer's keys, than this.
 SHORT_CONTEXT, SMALL_CACHE = 1024, 1 << 23
 
 
@@ -23,12 +24,14 @@ def flat_attention(module: Any, query: Tensor, key: Tensor, value: Tensor, mask:
 
 
 class LayerViews(dict[Area, tuple[Tensor, Tensor]]):
-    """Keys `[rows * heads, size, positions]` and values `[rows * heads, positions, size]`, each sliced only once."""
+    """Keys `[rows * heads, size, positions]` and values `[rows * heads, positions, size]`, sliced on first use."""
 
     def __init__(self, buffers: list[Tensor]) -> None:
         self.buffers = buffers
 
     def __missing__(self, area: Area) -> tuple[Tensor, Tensor]:
+        if len(self) >= MOST_VIEWS:
+            self.clear()
         slot, rows, oldest, stop = area
         keys, values = (buffer[slot : slot + rows, :, oldest:stop].flatten(0, 1) for buffer in self.buffers)
         return self.setdefault(area, (keys.mT, values))

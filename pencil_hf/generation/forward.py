@@ -81,7 +81,8 @@ class FlatForward:
         first, logits = self.first_tape, len(batch.wanted)
         if first and first.count == len(batch.tokens):
             batch.pad(BLOCK)
-        while len(batch.wanted) in (len(batch.tokens), first and len(first.output)):
+        taken = {len(batch.tokens), len(first.output)} if first else {len(batch.tokens)}
+        while len(batch.wanted) in taken:
             batch.wanted.append(0)
         self.attention.plan.start(batch.segments)
         tape = Tape(self._forward, len(batch.tokens), batch.tensors())

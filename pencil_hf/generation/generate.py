@@ -26,7 +26,7 @@ def generate(*args: Any, model: Any = None, pencil: bool = False, **kwargs: Any)
         pencil (`bool`, *optional*, defaults to `False`):
             Apply the rule. Without it, this is the stock `generate`.
         pencil_drafts (`bool`, *optional*, defaults to `True`):
-            Check guessed continuations in the same forward pass. This changes the speed and nothing else.
+            Check guessed continuations in the same pass. Greedy tokens and the distribution of samples stay the same.
         output_trace (`bool`, *optional*, defaults to `False`):
             With `return_dict_in_generate=True`, also return every generated token, erased or not.
         kwargs:

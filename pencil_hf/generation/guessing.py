@@ -1,14 +1,13 @@
 """Guesses at a row's next tokens, from what followed like tokens before, in erased thoughts too.
 
-Eight guessers vote. Whom to trust is learned during the run, by logistic regression: inside a restated formula the copy
-knows the place, and after a variable's name its latest value counts. Nothing here reads a clock or outlives the call,
-so the same call always makes the same passes.
+Eight guesses are put to a vote. Which to trust is learned during the run, by logistic regression: inside a restated
+formula the copy knows the place, and after a variable's name its latest value counts. Nothing here reads a clock or
+outlives the call, so the same call always makes the same passes.
 """
 
 from collections.abc import Iterator
 from itertools import islice
 from math import exp
-from typing import Any
 
 from .copying import ADRIFT, as_text, find_copy
 from .row import Row
@@ -25,6 +24,9 @@ RATE_FOR_TOKEN, RATE_FOR_STREAK = 0.25, 0.08
 SURE = 0.9  # A token that had this chance has little to teach.
 
 Table = dict[str, str]  # from some tokens to the one that followed them last
+# One vote, kept until the token is known: the tables' keys, the guesses, each token's odds and their total, the weights
+# for the streak, and the copy's place, streak and landing. A plain tuple is quicker to make than a named one.
+Ballot = tuple[tuple[str, ...], tuple[str, ...], dict[str, float], float, list[float], int, int, int]
 
 
 class Habits:
@@ -48,7 +50,7 @@ class Guesser:
         self.place, self.streak = 0, ADRIFT
         self.suffixes: Table = {}  # Its kinds of key differ in length.
         self.variants: Table = {}
-        self.ballots: list[Any] = []
+        self.ballots: list[Ballot] = []
         for end in range(max(len(self.text) - HISTORY, 1), len(self.text)):
             tail, table = self.text[max(end - TAIL, 0) : end], self.suffixes
             table[tail] = table[tail[-4:]] = table[tail[-5::2]] = table[tail[-1]] = self.text[end]
@@ -86,7 +88,7 @@ class Guesser:
 
             tail, text = tail[1:] + token, text + token
             if token == guesses[0]:
-                place, streak = place + 1, streak + 1 or 1
+                place, streak = place + 1, 1 if streak == ADRIFT else streak + 1
             elif token == guesses[1]:
                 place, streak = landing + 1, 0
             elif streak != ADRIFT:
@@ -96,29 +98,47 @@ class Guesser:
 
     def learn(self, row: Row, taken: list[int]) -> int:
         """Takes note of the tokens that a pass gave `row`. Returns how many of them had the best odds."""
-        habits, suffixes, variants, ballots = self.habits, self.suffixes, self.variants, self.ballots
         kept = min(len(self.text), row.cached)
         self.text = self.text[:kept] + as_text(row.context[kept:])
-        if not ballots:
+        if not self.ballots:
             return 0
-        for token, ballot in zip(as_text(taken), ballots):  # noqa: B905
-            (tail, short, gapped, phrase, near, far), guesses, odds, total, weights, place, streak, landing = ballot
+        text = as_text(taken)
+        self._count(text)
+        _, guesses, odds, _, _, place, streak, landing = self.ballots[len(text) - 1]
+        self.place, self.streak = (landing + 1, 0) if text[-1] == guesses[1] else find_copy(self.text, place, streak)
+        self.ballots.clear()
+        self._forget()
+        return len(text) - (odds.get(text[-1]) != max(odds.values()))  # All but the last confirmed a draft.
+
+    def _count(self, text: str) -> None:
+        """Enters each token in the tables, and where it was a surprise, shifts trust to those who guessed it."""
+        habits, suffixes, variants = self.habits, self.suffixes, self.variants
+        for token, (keys, guesses, odds, total, weights, place, _, _) in zip(text, self.ballots):  # noqa: B905
+            tail, short, gapped, phrase, near, far = keys
             suffixes[tail] = suffixes[short] = suffixes[gapped] = suffixes[tail[-1]] = token
             habits.phrases[phrase] = habits.variants[near] = variants[far] = token
-            if odds.get(token, 0) < SURE * total:
-                others = habits.weights_by_token.setdefault(tail[-1], list(EVEN_WEIGHTS))
-                for voter, guess in enumerate(guesses):
-                    if guess:
-                        error = (guess == token) - odds[guess] / total
-                        weights[voter] *= exp(RATE_FOR_STREAK * error)
-                        others[voter] *= exp(RATE_FOR_TOKEN * error)
-                if token not in guesses[:2] and (found := self.text.find(token, place, place + LONGEST_SKIP)) > 0:
-                    habits.skips[tail[-1]] = self.text[found - 1]
+            if odds.get(token, 0) >= SURE * total:
+                continue
+            others = habits.weights_by_token.setdefault(tail[-1], list(EVEN_WEIGHTS))
+            for voter, guess in enumerate(guesses):
+                if guess:
+                    error = (guess == token) - odds[guess] / total
+                    weights[voter] *= exp(RATE_FOR_STREAK * error)
+                    others[voter] *= exp(RATE_FOR_TOKEN * error)
+            if token not in guesses[:2] and (found := self.text.find(token, place, place + LONGEST_SKIP)) > 0:
+                habits.skips[tail[-1]] = self.text[found - 1]
 
-        self.place, self.streak = (landing + 1, 0) if token == guesses[1] else find_copy(self.text, place, streak)
-        ballots.clear()
-        for table in (suffixes, variants, habits.phrases, habits.variants, habits.skips, habits.weights_by_token):
+    def _forget(self) -> None:
+        """Drops the older half of a full table."""
+        habits = self.habits
+        for table in (
+            self.suffixes,
+            self.variants,
+            habits.phrases,
+            habits.variants,
+            habits.skips,
+            habits.weights_by_token,
+        ):
             if len(table) > HISTORY:
                 for key in list(islice(table, len(table) - HISTORY // 2)):
                     del table[key]
-        return len(taken) - (odds.get(token) != max(odds.values()))

@@ -18,10 +18,11 @@ def decode(
     """Runs every row to its stop. A row's place in `active` is its row of the cache."""
     length = max(len(row.context) + min(row.room + 1, FIRST_ROOM) for row in rows)
     passes.cache.expected = Size(min(len(rows), passes.max_rows), length)
+    may_wait = not chooser.policy.criteria  # Under a deadline, rows that could have started would get nothing.
     waiting = deque(rows)
     active: list[Row] = []
     while waiting or active:
-        while waiting and passes.has_room(active, drafter.tokens_per_row if drafter else 1):
+        while waiting and passes.has_room(active, drafter.tokens_per_row if drafter and may_wait else 1):
             active.append(row := waiting.popleft())
             chooser.start(row)
             if drafter:

@@ -12,6 +12,7 @@ from .masks import causal_mask
 
 SEGMENT_TOKENS = 64  # Long reads are cut up, so that they skip most of the keys ahead of them.
 LONGEST_SEGMENT = SEGMENT_TOKENS + 2 * LONGEST_STEP  # with the tokens that round a pass up
+MOST_VIEWS = 2048  # Slicing takes time, so this many views of a buffer are kept.
 
 # A part of the cache: its first row, how many rows, its first position and the one past its last.
 Area = tuple[int, int, int, int]
@@ -72,6 +73,7 @@ class ReadPlan:
         if len(run) > 1:
             starts = [segment.start for segment in run]
             first, last = min(starts), max(starts)
+        # The read covers positions `oldest` to `stop`, and those from `masked` on are hidden from some query.
         stop = round_up(last + tokens)
         if window and stop > window:
             masked = oldest = max(first - window + 1, 0) // LONGEST_STEP * LONGEST_STEP
@@ -100,11 +102,14 @@ class ReadPlan:
             size = shape[0] * shape[1] * shape[2]
             if size > len(self.memory):
                 self.memory, self.scores = torch.empty(2 * size, dtype=dtype), {}
+            elif len(self.scores) >= MOST_VIEWS:
+                self.scores = {}
             self.scores[shape] = self.memory[:size].view(shape)
         return self.scores[shape]
 
 
 def _reach(window: int | None) -> int:
+    """How far before a segment its mask can begin."""
     return window + LONGEST_STEP if window else 0
 
 

@@ -105,6 +105,12 @@ def test_a_copy_keeps_its_place(written, rest):
     assert text[place:].startswith(rest)
 
 
+@pytest.mark.parametrize("max_time", [None, 3600])
+def test_rows_with_drafts_take_turns_unless_there_is_a_deadline(max_time, passes):
+    run(cycling_model(range(4, 16)), [[*range(4, 16)] * 4] * 64, max_time=max_time, max_new_tokens=200)
+    assert (max(len(unread) for _, unread, _ in passes) == 64) == bool(max_time)
+
+
 def test_rows_guess_again_once_the_text_starts_to_repeat(passes):
     rng = Random(0)
     scripts = {(4 + row,): rng.choices(range(4, 500), k=80) + [*range(4, 20)] * 20 + [END] for row in range(12)}
