@@ -12,13 +12,14 @@ from .cache import PencilCache
 from .drafts import Costs
 from .masks import causal_mask
 from .row import Row
-from .support import attention_windows
+from .support import STOCK, attention_windows
 
 # A row with more unread tokens than this reads them alone, so that it does not pad the others.
 LONGEST_SHARED_READ = 32
 # Masks grow with the square of a read, so long prompts are read in pieces.
 LONGEST_READ = 1024
-CPU_COSTS = Costs(of_pass=24, of_row=2, first_chance=0.35, is_padded=True)
+CPU_COSTS = Costs(of_pass=24, of_row=2, first_chance=0.6, is_padded=True)  # One draft widens every row.
+LONE_CPU_COSTS = Costs(of_pass=24, of_row=2, first_chance=0.35)
 GPU_COSTS = Costs(of_pass=1024, of_row=4, is_padded=True)
 MISREAD_MASKS = ("flash", "flex", "paged")
 
@@ -30,6 +31,7 @@ class PaddedPasses:
         self.model, self.cache = model, cache
         self.device, self.dtype = model.device, model.dtype
         self.windows = attention_windows(model.config)
+        self.may_skip_mask = type(model).__module__.startswith(STOCK) and not any(self.windows.values())
         parameters = inspect.signature(type(model).forward).parameters
         if "position_ids" not in parameters:
             raise NotImplementedError(f"PENCIL needs position_ids, which {type(model).__name__}.forward does not take.")
@@ -38,7 +40,9 @@ class PaddedPasses:
         self.max_rows = 64 if self.device.type == "cpu" else 256
 
     def costs(self, rows: int) -> Costs:
-        return CPU_COSTS if self.device.type == "cpu" else GPU_COSTS
+        if self.device.type != "cpu":
+            return GPU_COSTS
+        return CPU_COSTS if rows > 1 else LONE_CPU_COSTS
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -88,16 +92,12 @@ class PaddedPasses:
             for start, read in zip(starts, reads, strict=True)
         ]
         input_ids, position_ids = torch.from_numpy(np.array([tokens, positions], dtype=np.int64)).to(self.device)
-        keys = torch.arange(max(starts) + width, device=self.device)
-        masks = {
-            kind: causal_mask(position_ids[:, None], keys, size, self.dtype) for kind, size in self.windows.items()
-        }
 
         self.cache.keep(starts, first_slot)
         logits = self.model(
             input_ids=input_ids,
             position_ids=position_ids,
-            attention_mask=masks if len(masks) > 1 else next(iter(masks.values())),
+            attention_mask=self._mask(position_ids, starts),
             use_cache=True,
             return_dict=True,
             **{self.cache_name: self.cache},
@@ -106,3 +106,14 @@ class PaddedPasses:
         if not self.cache.layers:
             raise NotImplementedError(f"PENCIL needs a key-value cache, which {type(self.model).__name__} ignores.")
         return logits[:, -keep:]
+
+    def _mask(self, position_ids: torch.Tensor, starts: list[int]) -> torch.Tensor | dict[str, torch.Tensor] | None:
+        width = position_ids.shape[1]
+        # As in the stock `generate`, a mask that would hide nothing is left out. Attention is quicker without.
+        if width == 1 and min(starts) == max(starts) and self.may_skip_mask:
+            return None
+        keys = torch.arange(max(starts) + width, device=self.device)
+        masks = {
+            kind: causal_mask(position_ids[:, None], keys, size, self.dtype) for kind, size in self.windows.items()
+        }
+        return masks if len(masks) > 1 else next(iter(masks.values()))
