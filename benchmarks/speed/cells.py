@@ -1,4 +1,4 @@
-"""Every cell, sized so that all of them take about eight minutes on two cores."""
+"""Every cell, sized so that all of them take about ten minutes on two cores."""
 
 from fnmatch import fnmatchcase
 from typing import Any
