@@ -31,7 +31,7 @@ def windows(job: Job, window: int | None = None) -> list[Example]:
     window = window or default_window(job.config.vocab_size)
     examples = map(_example, job.prompts, job.traces)
     cuts = (cut_into_windows(**each, markers=job.markers, window=window, max_context=None) for each in examples)
-    return [window for cut in cuts for window in cut]
+    return [row for cut in cuts for row in cut]
 
 
 def reduced_sequences(job: Job) -> list[Example]:

@@ -51,9 +51,12 @@ class Policy:
         reads_context = any(type(processor) not in CONTEXT_FREE for processor in self.processors)
         return reads_context or self.keep_scores or self.keep_logits or bool(self.criteria) or self.min_new_tokens > 0
 
-    def pick(self, scores: torch.Tensor) -> torch.Tensor:
+    def pick(self, scores: torch.Tensor) -> list[int]:
         """One token for each row of `scores`."""
-        return torch.multinomial(scores.softmax(-1), 1)[:, 0] if self.sample else scores.argmax(-1)
+        if self.sample:
+            return torch.multinomial(scores.softmax(-1), 1)[:, 0].tolist()
+        # NumPy's argmax is several times quicker. It has no bfloat16, which a processor may return.
+        return (_at_least_float32(scores).numpy(force=True) if scores.is_cpu else scores).argmax(-1).tolist()
 
     def stream(self, tokens: list[int], reduction: Reduction | None) -> None:
         """Tells the streamer of each token, and of what the last one erased."""
@@ -65,10 +68,6 @@ class Policy:
 
 def _at_least_float32(logits: torch.Tensor) -> torch.Tensor:
     return logits if logits.dtype == torch.float64 else logits.float()
-
-
-def _likeliest(logits: torch.Tensor) -> list[int]:
-    return (logits.numpy() if logits.is_cpu else logits).argmax(-1).tolist()  # NumPy's is several times quicker
 
 
 class BulkChooser:
@@ -84,7 +83,7 @@ class BulkChooser:
     def advance(self, rows: list[Row], drafts: list[list[int]], logits: torch.Tensor) -> list[list[int]]:
         """Gives each row the confirmed part of its draft and one token more. Returns those tokens."""
         logits = _at_least_float32(logits)
-        choices = _likeliest(logits) if self.plain else self._process_and_pick(rows, drafts, logits)
+        choices = self.policy.pick(logits) if self.plain else self._process_and_pick(rows, drafts, logits)
         taken, first = [], 0
         for row, draft in zip(rows, drafts, strict=True):
             last = first
@@ -116,7 +115,7 @@ class BulkChooser:
         no_context = torch.empty(len(scores), 0, dtype=torch.long)
         for processor in self.policy.processors:
             scores = processor(no_context, scores)
-        return self.policy.pick(scores).tolist()
+        return self.policy.pick(scores)
 
 
 @dataclass
@@ -169,7 +168,7 @@ class StepwiseChooser:
             if policy.keep_scores:
                 watch.scores.append(scores.clone())
 
-            token = int(policy.pick(scores))
+            [token] = policy.pick(scores)
             taken.append(token)
             reduction = row.append(token)
             if policy.streamer is not None:
