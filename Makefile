@@ -18,10 +18,10 @@ lint: $(VENV)/.developing
 	$(BIN)/mypy
 
 test-oldest: $(VENV)/.developing $(VENV)/oldest
-	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(abspath $(VENV)/oldest) $(BIN)/pytest -q -p xdist -n auto --dist loadgroup tests/generation tests/training tests/pretrained tests/sharing tests/lab
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(abspath $(VENV)/oldest) $(BIN)/pytest -q -p xdist -n auto --dist loadgroup tests/generation tests/training tests/pretrained tests/sharing tests/experiments
 
 tokenizers: $(VENV)/.installed
-	$(BIN)/python -m pencil_hf.lab.bundle tokenizer
+	$(BIN)/python -m pencil_hf.experiments.bundle tokenizer
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -14,17 +14,17 @@ from pathlib import Path
 from statistics import fmean
 
 from pencil_hf import bundled_model
+from pencil_hf.core.markers import marker_ids
+from pencil_hf.core.rule import replay
 from pencil_hf.evaluation import evaluate
-from pencil_hf.generation.rule import replay
-from pencil_hf.lab.history import COSTS, read_history
-from pencil_hf.lab.problems import problems_by_size
-from pencil_hf.lab.recipes import RECIPES, Recipe
-from pencil_hf.lab.rows import FreshRows
-from pencil_hf.lab.train import train
+from pencil_hf.experiments.history import COSTS, read_history
+from pencil_hf.experiments.problems import problems_by_size
+from pencil_hf.experiments.recipes import RECIPES, Recipe
+from pencil_hf.experiments.rows import FreshRows
+from pencil_hf.experiments.train import train
 from pencil_hf.solving import Solver
 from pencil_hf.tasks import TASKS
 from pencil_hf.tasks.setting import MODES, WORD_MARKERS, Setting
-from pencil_hf.training.markers import marker_ids
 from pencil_hf.training.packing import PackedRow
 
 from . import result_plots as plots

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 import typer
 
-from pencil_hf.generation.rule import Markers, replay
+from pencil_hf.core.rule import Markers, replay
 from pencil_hf.theory.turing import (
     Machine,
     Run,

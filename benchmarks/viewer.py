@@ -18,7 +18,7 @@ from rich.console import Console
 
 from pencil_hf import LiveView, view
 from pencil_hf.cli.view import view as view_command
-from pencil_hf.generation.row import Limits, Row
+from pencil_hf.core.row import Limits, Row
 from pencil_hf.tasks.setting import Setting
 
 ROOT = Path(__file__).parents[1]

@@ -5,43 +5,43 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .bundled import bundled_model
-    from .enable import enable_pencil
-    from .generation.cache import PencilCache
-    from .generation.logits import PencilLogitsProcessor
-    from .generation.mixin import PencilGenerationMixin
-    from .hub import describe_model
+    from .core.cache import PencilCache
+    from .core.logits import PencilLogitsProcessor
+    from .core.markers import escape
+    from .core.mixin import PencilGenerationMixin
+    from .hf.enable import enable_pencil
+    from .hf.hub import describe_model
     from .tasks.vocabulary import word_tokenizer
+    from .traces.dry_run import dry_run
+    from .traces.recursion import tail_call, think, traced
+    from .traces.tokenizing import tokenize_traces
+    from .traces.trace import Trace
     from .training.collator import PencilCollator
-    from .training.dry_run import dry_run
     from .training.lora import marker_rows
-    from .training.markers import escape
-    from .training.recursion import tail_call, think, traced
     from .training.small_model import muon, small_gpt2
-    from .training.tokenizing import tokenize_traces
-    from .training.trace import Trace
     from .viewer.live import LiveView
     from .viewer.page import view
 
 # Names load on first use, so that `pencil --help` does not wait for torch.
 _MODULES = {
     "LiveView": ".viewer.live",
-    "PencilCache": ".generation.cache",
+    "PencilCache": ".core.cache",
     "PencilCollator": ".training.collator",
-    "PencilGenerationMixin": ".generation.mixin",
-    "PencilLogitsProcessor": ".generation.logits",
-    "Trace": ".training.trace",
+    "PencilGenerationMixin": ".core.mixin",
+    "PencilLogitsProcessor": ".core.logits",
+    "Trace": ".traces.trace",
     "bundled_model": ".bundled",
-    "describe_model": ".hub",
-    "dry_run": ".training.dry_run",
-    "enable_pencil": ".enable",
-    "escape": ".training.markers",
+    "describe_model": ".hf.hub",
+    "dry_run": ".traces.dry_run",
+    "enable_pencil": ".hf.enable",
+    "escape": ".core.markers",
     "marker_rows": ".training.lora",
     "muon": ".training.small_model",
     "small_gpt2": ".training.small_model",
-    "tail_call": ".training.recursion",
-    "think": ".training.recursion",
-    "tokenize_traces": ".training.tokenizing",
-    "traced": ".training.recursion",
+    "tail_call": ".traces.recursion",
+    "think": ".traces.recursion",
+    "tokenize_traces": ".traces.tokenizing",
+    "traced": ".traces.recursion",
     "view": ".viewer.page",
     "word_tokenizer": ".tasks.vocabulary",
 }

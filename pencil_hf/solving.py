@@ -9,8 +9,8 @@ import torch
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from .bundled import load_model
-from .generation.generate import generate
-from .generation.support import context_limit
+from .core.generate import generate
+from .core.support import context_limit
 from .tasks.setting import Setting
 from .tasks.task import DEFAULT_BUDGET, Task
 

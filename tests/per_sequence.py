@@ -2,7 +2,7 @@
 
 import torch
 
-from pencil_hf.generation.rule import replay
+from pencil_hf.core.rule import replay
 
 
 def reduced_rows(example, markers):

@@ -16,8 +16,8 @@ from benchmarks.speed.report import Result, summary, table
 from benchmarks.speed.timing import Timing
 from benchmarks.speed.workloads import Bench, Job
 from pencil_hf import enable_pencil, small_gpt2
-from pencil_hf.generation.drafts import Drafter
-from pencil_hf.generation.rule import replay
+from pencil_hf.core.drafts import Drafter
+from pencil_hf.core.rule import replay
 from pencil_hf.tasks.setting import Setting
 
 PROMPTS = [[5, 6, 7], [8], [9, 4, 4, 10], [11, 12], [13, 5]]

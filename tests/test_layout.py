@@ -8,11 +8,12 @@ import pencil_hf
 
 PACKAGE = Path(pencil_hf.__file__).parent
 LAYERS = [
-    {"generation"},
-    {"training"},
-    {"enable", "hub", "model_card"},
+    {"core"},
+    {"runners", "training", "model_card"},
+    {"traces"},
+    {"hf"},
     {"solving", "tasks", "theory", "viewer", "bundled"},
-    {"lab", "evaluation"},
+    {"experiments", "evaluation", "serving"},
     {"cli"},
     {"__init__", "__main__"},
 ]

@@ -3,7 +3,7 @@
 import torch
 import transformers as hf
 
-from pencil_hf.generation.rule import Markers
+from pencil_hf.core.rule import Markers
 
 VOCABULARY = 16
 END = 0

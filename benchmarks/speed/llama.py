@@ -15,8 +15,8 @@ import llama_cpp
 import numpy as np
 import torch
 
-from pencil_hf.generation.row import Row
-from pencil_hf.generation.rule import replay
+from pencil_hf.core.row import Row
+from pencil_hf.core.rule import replay
 
 from .conversion import write_gguf
 from .timing import Timing, now, timed

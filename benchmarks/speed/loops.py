@@ -12,8 +12,8 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache
 
-from pencil_hf.generation.choosing import BulkChooser
-from pencil_hf.generation.row import Row
+from pencil_hf.core.choosing import BulkChooser
+from pencil_hf.core.row import Row
 
 from .timing import Timing, dtype_name, now, using_threads
 from .workloads import Job

@@ -11,10 +11,10 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, LlamaConfig, OPTConfig
 
 from pencil_hf import bundled_model, enable_pencil
-from pencil_hf.generation.row import Limits, Row
-from pencil_hf.generation.rule import Markers, replay
-from pencil_hf.generation.support import context_limit
-from pencil_hf.lab.problems import draw
+from pencil_hf.core.row import Limits, Row
+from pencil_hf.core.rule import Markers, replay
+from pencil_hf.core.support import context_limit
+from pencil_hf.experiments.problems import draw
 from pencil_hf.tasks.setting import Setting
 
 Item = TypeVar("Item")

@@ -30,7 +30,7 @@ def data(
     from rich.console import Console
     from rich.progress import Progress
 
-    from ..lab.data import Examples, write_examples
+    from ..experiments.data import Examples, write_examples
     from ..tasks.setting import Setting
 
     chosen = parse_sizes(sizes) if sizes else Setting(task).problems.paper_sizes

@@ -30,7 +30,7 @@ def evaluate(
     from rich.progress import Progress
 
     from .. import evaluation
-    from ..lab.problems import problems_by_size
+    from ..experiments.problems import problems_by_size
     from ..solving import Solver
 
     hide_loading_bars()

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ..lab.recipes import RECIPES
+from ..experiments.recipes import RECIPES
 from .options import AsJson, hide_loading_bars, parse_sizes
 
 Count = Annotated[int | None, typer.Option(min=1)]
@@ -47,7 +47,7 @@ def train(
     chosen = replace(RECIPES[recipe], **{name: value for name, value in changes.items() if value is not None})
     folder = output or Path("runs", recipe)
 
-    from ..lab import train as training
+    from ..experiments import train as training
 
     def report(entry: dict[str, Any]) -> None:
         text = "step {step:,}: loss {loss:.5f}, {wrong_tokens:.4%} of unseen tokens wrong, after {seconds:,} s"

@@ -53,7 +53,7 @@ def view(
 def _solve(file: Path, model: str | None, budget: int) -> "Page":
     from .. import viewer
     from ..bundled import bundled_model
-    from ..generation.output import UNFINISHED
+    from ..core.output import UNFINISHED
     from ..solving import Solver
     from ..tasks import task_of_file
 
@@ -81,7 +81,7 @@ def _solve(file: Path, model: str | None, budget: int) -> "Page":
 
 
 def _record(file: Path, row: int) -> dict[str, str]:
-    from ..lab.records import read_traces
+    from ..experiments.records import read_traces
 
     count = 0
     for count, record in enumerate(read_traces(file), 1):
@@ -105,9 +105,9 @@ def _continue_record(record: dict[str, str], source: str, budget: int, title: st
 
     from .. import viewer
     from ..bundled import load_model
-    from ..generation.generate import generate
-    from ..generation.output import UNFINISHED
-    from ..training.encoding import TraceEncoder
+    from ..core.generate import generate
+    from ..core.output import UNFINISHED
+    from ..traces.encoding import TraceEncoder
 
     model = load_model(source).to("cuda" if torch.cuda.is_available() else "cpu")
     tokenizer = AutoTokenizer.from_pretrained(model.name_or_path)

@@ -5,8 +5,8 @@ from dataclasses import asdict, dataclass
 from math import inf
 from typing import TYPE_CHECKING, Any
 
-from ..generation.rule import Markers, replay
-from ..training.markers import CALL, RETURN, SEP
+from ..core.markers import CALL, RETURN, SEP
+from ..core.rule import Markers, replay
 from . import TASKS
 from .task import DEFAULT_BUDGET, Style, Task, TraceTooLongError
 from .vocabulary import END, END_OF_PROMPT, START, word_tokenizer

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers, processors
 
-from ..training.markers import CALL, RETURN, SEP
+from ..core.markers import CALL, RETURN, SEP
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast

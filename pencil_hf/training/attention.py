@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from ..generation.support import layer_window
+from ..core.support import layer_window
 from .block_attention import BlockAttention
 from .blocks import plan_blocks, visibility
 

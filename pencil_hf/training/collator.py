@@ -8,11 +8,11 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.activations import GELUTanh, NewGELUActivation
 
-from ..generation.support import check_architecture, context_limit
-from ..generation.twin import has_hooks
+from ..core.markers import marker_ids
+from ..core.support import check_architecture, context_limit
+from ..core.twin import has_hooks
 from .attention import packed_mask, use_packed_attention
 from .lora import refuse_frozen_markers
-from .markers import marker_ids
 from .packing import UNSUPERVISED, PackedRow
 
 

@@ -3,7 +3,7 @@
 import torch
 from transformers import PreTrainedModel
 
-from ..generation.rule import Markers
+from ..core.rule import Markers
 
 
 def marker_rows(model: PreTrainedModel) -> dict[str, list[int]]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from math import ceil
 
-from ..generation.rule import Markers, Reduction, find_reduction
+from ..core.rule import Markers, Reduction, find_reduction
 
 UNSUPERVISED = -100
 

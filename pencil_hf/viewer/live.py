@@ -9,7 +9,7 @@ from rich.panel import Panel
 from rich.table import Table
 from rich.text import Text
 
-from ..generation.rule import Reduction
+from ..core.rule import Reduction
 from .spelling import Speller
 
 if TYPE_CHECKING:

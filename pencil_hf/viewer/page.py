@@ -11,8 +11,8 @@ from pathlib import Path
 from string import Template
 from typing import TYPE_CHECKING, Any
 
-from ..training.encoding import TraceEncoder
-from ..training.markers import CALL
+from ..core.markers import CALL
+from ..traces.encoding import TraceEncoder
 from .spelling import Speller
 from .timeline import first_departure, timeline
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from ..training.markers import marker_ids
+from ..core.markers import marker_ids
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..generation.rule import Markers, find_reduction
+from ..core.rule import Markers, find_reduction
 
 
 @dataclass

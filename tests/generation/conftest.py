@@ -1,8 +1,8 @@
 import pytest
 
-from pencil_hf.generation import generate as entry
-from pencil_hf.generation.flat import FlatPasses
-from pencil_hf.generation.padded import PaddedPasses
+from pencil_hf.core import generate as entry
+from pencil_hf.core.flat import FlatPasses
+from pencil_hf.core.padded import PaddedPasses
 
 
 @pytest.fixture(params=["flat", "padded"])

@@ -3,8 +3,8 @@
 import torch
 from tiny import END, MARKERS, VOCABULARY, tiny_model
 
-from pencil_hf.generation.mixin import attach_generate
-from pencil_hf.generation.rule import find_reduction, replay
+from pencil_hf.core.mixin import attach_generate
+from pencil_hf.core.rule import find_reduction, replay
 
 CALL, SEP, RETURN = MARKERS
 

@@ -12,7 +12,7 @@ from tiny import END, MARKERS
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from pencil_hf import PencilCache, PencilLogitsProcessor
-from pencil_hf.generation.arguments import REFUSED
+from pencil_hf.core.arguments import REFUSED
 
 THOUGHT = [CALL, 6, 7, SEP, 8, RETURN, 9, END]
 

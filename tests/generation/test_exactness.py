@@ -19,9 +19,9 @@ from generation.naive import (
 )
 from tiny import END, FAMILIES, MARKERS
 
-from pencil_hf.generation import flat, padded, twin
-from pencil_hf.generation.mixin import attach_generate
-from pencil_hf.generation.rule import replay
+from pencil_hf.core import flat, padded, twin
+from pencil_hf.core.mixin import attach_generate
+from pencil_hf.core.rule import replay
 
 PROMPTS = [[4], [4, 5, CALL, 5, SEP, 4], [CALL, SEP], [5, 4] * 20 + [CALL, 4, SEP], [5, CALL, SEP, RETURN, 4]]
 CASES = {
@@ -86,7 +86,7 @@ def test_long_prompts_are_read_in_pieces(layout, monkeypatch):
 
 @pytest.mark.parametrize("family", ["gpt2", "mistral"])
 def test_equally_long_prompts_are_read_together_into_a_large_cache(family, monkeypatch):
-    monkeypatch.setattr("pencil_hf.generation.cache.LARGE_BUFFER", 0)
+    monkeypatch.setattr("pencil_hf.core.cache.LARGE_BUFFER", 0)
     rng = Random(4)
     scripts = {tuple(rng.choices(range(4, 16), k=length)): random_trace(rng, 20) for length in (9, 9, 9, 64, 70, 70)}
     assert_logits_are_fresh(pencil_model(family), scripts, 1e-9)
@@ -150,7 +150,7 @@ def test_gpt2s_settings_give_the_stock_logits(settings, monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("model_type", ["gpt2", "mistral"])
 def test_half_precision_is_as_close_as_its_rounding_allows(model_type, dtype, short_context, passes, monkeypatch):
-    monkeypatch.setattr("pencil_hf.generation.attention.SHORT_CONTEXT", short_context)
+    monkeypatch.setattr("pencil_hf.core.attention.SHORT_CONTEXT", short_context)
     reference = stock_model(model_type, dtype).float()
     assert_logits_are_fresh(stock_model(model_type, dtype), long_scripts(), 0.08, reference, every=7)
     keys, _ = passes[0][0].cache.layers[0].buffers
@@ -159,7 +159,7 @@ def test_half_precision_is_as_close_as_its_rounding_allows(model_type, dtype, sh
 
 def test_bfloat16_keeps_apart_large_attention_scores_that_lie_close(monkeypatch):
     """One channel of each head adds 2,500 to every score, which a softmax ignores but bfloat16 does not."""
-    monkeypatch.setattr("pencil_hf.generation.attention.SHORT_CONTEXT", 0)
+    monkeypatch.setattr("pencil_hf.core.attention.SHORT_CONTEXT", 0)
     model = stock_model("gpt2", torch.bfloat16)
     projection = model.transformer.h[0].attn.c_attn
     projection.weight.data[:, :128:16], projection.bias.data[:128:16] = 0, 100
@@ -171,7 +171,7 @@ def test_bfloat16_keeps_apart_large_attention_scores_that_lie_close(monkeypatch)
 def test_a_late_prompt_longer_than_a_pass_is_read_on_packed_weights(dtype, drafts, monkeypatch):
     monkeypatch.setattr(flat, "PASS_TOKENS", 50)
     monkeypatch.setattr(flat.FlatPasses, "max_rows", 2)
-    monkeypatch.setattr("pencil_hf.generation.attention.SHORT_CONTEXT", 100)
+    monkeypatch.setattr("pencil_hf.core.attention.SHORT_CONTEXT", 100)
     model, tolerance = stock_model("mistral", dtype), 0.08 if dtype == torch.bfloat16 else 1e-4
     assert_logits_are_fresh(model, long_scripts(), tolerance, copy.deepcopy(model).float(), 7, pencil_drafts=drafts)
 

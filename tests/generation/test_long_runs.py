@@ -8,8 +8,8 @@ import torch
 from generation.naive import CALL, RETURN, SEP, Script, pencil_model, run
 from tiny import END
 
-from pencil_hf.generation import drafts, guessing
-from pencil_hf.generation.copying import ADRIFT, find_copy
+from pencil_hf.core import drafts, guessing
+from pencil_hf.core.copying import ADRIFT, find_copy
 
 
 def cycling_model(cycle):

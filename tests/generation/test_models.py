@@ -11,8 +11,8 @@ from generation.naive import CALL, RETURN, SEP, assert_logits_are_fresh, naive_t
 from tiny import END, tiny_model
 
 from pencil_hf import PencilCache, PencilGenerationMixin
-from pencil_hf.generation.mixin import attach_generate, generate
-from pencil_hf.generation.support import check_architecture
+from pencil_hf.core.mixin import attach_generate, generate
+from pencil_hf.core.support import check_architecture
 from pencil_hf.training.attention import use_packed_attention
 
 SCRIPTS = {(4,): [CALL, 6, 7, SEP, 8, RETURN] * 6 + [END], (5, 6, CALL): [SEP, 9, 9, RETURN, END]}

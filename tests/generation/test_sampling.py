@@ -7,7 +7,7 @@ import torch
 from generation.naive import CALL, RETURN, SEP, next_logits, pencil_model, run
 from tiny import END, MARKERS
 
-from pencil_hf.generation.rule import find_reduction, replay
+from pencil_hf.core.rule import find_reduction, replay
 
 PROMPT = [4, 4, 4, 4, CALL, 4, 4, SEP, 4, 4]
 LENGTH, SAMPLES, TEMPERATURE, TOP_K = 4, 4000, 1.5, 3

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from pencil_hf.generation.tape import Tape, player, single_step
+from pencil_hf.core.tape import Tape, player, single_step
 
 WEIGHT = torch.arange(8.0)
 

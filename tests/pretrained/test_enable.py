@@ -8,7 +8,7 @@ from tiny import FAMILIES
 from tiny_text import bpe_tokenizer, enabled, plain_model
 
 from pencil_hf import enable_pencil, word_tokenizer
-from pencil_hf.training.markers import marker_ids, marker_spellings
+from pencil_hf.core.markers import marker_ids, marker_spellings
 
 
 def greedy(model, tokenizer, **settings):

@@ -5,8 +5,8 @@ import json
 
 import pytest
 
-from pencil_hf.generation.rule import replay
-from pencil_hf.lab.records import read_problems, read_traces
+from pencil_hf.core.rule import replay
+from pencil_hf.experiments.records import read_problems, read_traces
 from pencil_hf.tasks import TASKS, task_of_file
 from pencil_hf.tasks.formulas.formula import Formula
 from pencil_hf.tasks.setting import WORD_MARKERS, Setting

@@ -7,7 +7,7 @@ from datasets import Dataset, DatasetDict
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pencil_hf.lab.records import read_problems, read_traces
+from pencil_hf.experiments.records import read_problems, read_traces
 from pencil_hf.tasks import TASKS, task_of_file
 from pencil_hf.tasks.formulas.formula import Formula
 from pencil_hf.tasks.task import MAX_FILE_BYTES

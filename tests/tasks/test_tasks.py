@@ -7,8 +7,8 @@ import pytest
 from pysat.solvers import Minisat22
 from transformers import AutoTokenizer
 
-from pencil_hf.generation.rule import replay
-from pencil_hf.lab.problems import draw, fingerprint
+from pencil_hf.core.rule import replay
+from pencil_hf.experiments.problems import draw, fingerprint
 from pencil_hf.tasks import TASKS
 from pencil_hf.tasks.formulas.formula import Formula
 from pencil_hf.tasks.setting import MODES, WORD_MARKERS, Setting

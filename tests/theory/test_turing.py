@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from pencil_hf import tokenize_traces
-from pencil_hf.generation.rule import Markers, replay
+from pencil_hf.core.rule import Markers, replay
 from pencil_hf.theory import fasp
 from pencil_hf.theory.turing import (
     Machine,

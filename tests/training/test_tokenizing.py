@@ -4,8 +4,8 @@ from datasets import Dataset, DatasetDict, IterableDataset, load_dataset
 from tiny_text import CHAT_TEMPLATE, bpe_tokenizer, enabled, fib_rows, sentencepiece_tokenizer
 
 from pencil_hf import PencilCollator, Trace, dry_run, escape, tokenize_traces, word_tokenizer
-from pencil_hf.generation.rule import replay
-from pencil_hf.training.markers import marker_ids
+from pencil_hf.core.markers import marker_ids
+from pencil_hf.core.rule import replay
 
 OTHER_SPELLINGS = ("<think>", "<so>", "</think>")
 KINDS = pytest.mark.parametrize("make", [bpe_tokenizer, sentencepiece_tokenizer])

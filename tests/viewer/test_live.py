@@ -10,8 +10,8 @@ from tiny import tiny_model
 from tiny_text import enabled
 
 from pencil_hf import LiveView, enable_pencil, word_tokenizer
-from pencil_hf.generation.choosing import Policy
-from pencil_hf.generation.row import Limits, Row
+from pencil_hf.core.choosing import Policy
+from pencil_hf.core.row import Limits, Row
 from pencil_hf.viewer import live
 
 

@@ -8,8 +8,8 @@ import torch
 from tiny_text import enabled, fib_rows
 
 from pencil_hf import escape, view, word_tokenizer
-from pencil_hf.generation.rule import replay
-from pencil_hf.training.markers import marker_ids
+from pencil_hf.core.markers import marker_ids
+from pencil_hf.core.rule import replay
 from pencil_hf.viewer import page as page_module
 
 WORDS = word_tokenizer("abcdefgh")

@@ -7,7 +7,7 @@ from tiny import MARKERS
 from tiny_text import bpe_tokenizer, enabled, sentencepiece_tokenizer
 
 from pencil_hf import word_tokenizer
-from pencil_hf.generation.rule import replay
+from pencil_hf.core.rule import replay
 from pencil_hf.viewer.spelling import Speller
 from pencil_hf.viewer.timeline import first_departure, timeline
 

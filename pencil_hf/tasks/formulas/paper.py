@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from ...training.markers import CALL, RETURN, SEP
+from ...core.markers import CALL, RETURN, SEP
 from ..task import Style, check_length
 from .formula import EXISTS, FOR_ALL, MAX_VARIABLES, Clause, Formula, read_verdict
 

@@ -11,7 +11,7 @@ literals, or finds them all true. With quantifiers the branch is on the outermos
 is a conflict.
 """
 
-from ...training.markers import CALL, RETURN, SEP
+from ...core.markers import CALL, RETURN, SEP
 from ..task import Style, check_length
 from .formula import EXISTS, FOR_ALL, MAX_VARIABLES, Formula, read_verdict
 

@@ -7,7 +7,7 @@ in a call of its own that returns only the changes, tail-calls with the new tabl
 from collections.abc import Sequence
 from typing import Any
 
-from ...training.markers import CALL, RETURN, SEP
+from ...core.markers import CALL, RETURN, SEP
 from ..task import Style, check_length
 from . import english
 from .english import DIGITS, ITEMS, NUMBERS, PHRASES

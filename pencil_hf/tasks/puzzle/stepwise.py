@@ -14,7 +14,7 @@ still free. When all is settled, one more reading checks the table.
 from collections.abc import Sequence
 from typing import Any
 
-from ...training.markers import CALL, RETURN, SEP
+from ...core.markers import CALL, RETURN, SEP
 from ..task import Style, check_length
 from . import english
 from .english import ITEMS, NUMBERS

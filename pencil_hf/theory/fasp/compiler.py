@@ -7,8 +7,8 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from ...enable import enable_pencil
-from ...training.markers import DEFAULT_SPELLINGS
+from ...core.markers import DEFAULT_SPELLINGS
+from ...hf.enable import enable_pencil
 from .circuit import Average, Circuit, Column, Form, Head, Neuron, Position, Unit
 from .language import END, Program
 from .layout import Layout

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from ...training.markers import DEFAULT_SPELLINGS
+from ...core.markers import DEFAULT_SPELLINGS
 from ..fasp import END
 
 SPECIAL_TOKENS = (END, *DEFAULT_SPELLINGS)

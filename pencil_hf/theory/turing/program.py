@@ -1,6 +1,6 @@
 """The theorem's construction: one FASP program that simulates a machine, and summarises its own context."""
 
-from ...training.markers import CALL, RETURN, SEP
+from ...core.markers import CALL, RETURN, SEP
 from ..fasp import (
     END,
     Program,

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import torch
 
-from ...generation.rule import Markers, replay
-from ...hub import describe_model
-from ...training.markers import RETURN, SEP
+from ...core.markers import RETURN, SEP
+from ...core.rule import Markers, replay
+from ...hf.hub import describe_model
 from ..fasp import END, compile_program
 from .machine import Machine
 from .program import turing_program

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import product
 
-from ...training.markers import CALL, RETURN, SEP
+from ...core.markers import CALL, RETURN, SEP
 from ..fasp import END
 from .machine import MOVES, Machine, Step
 

@@ -1,1 +1,1 @@
-from pencil_hf.generation.generate import generate  # noqa: F401
+from pencil_hf.core.generate import generate  # noqa: F401

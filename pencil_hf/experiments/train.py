@@ -20,7 +20,7 @@ from transformers import (
 )
 
 from ..bundled import load_model
-from ..enable import enable_pencil
+from ..hf.enable import enable_pencil
 from ..tasks.setting import Setting
 from ..training.collator import PencilCollator
 from ..training.small_model import muon, small_gpt2

@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from pencil_hf.lab.card import command_for
-from pencil_hf.lab.data import Examples, write_examples
-from pencil_hf.lab.recipes import RECIPES
-from pencil_hf.lab.rows import saved_material
-from pencil_hf.lab.train import train
+from pencil_hf.experiments.card import command_for
+from pencil_hf.experiments.data import Examples, write_examples
+from pencil_hf.experiments.recipes import RECIPES
+from pencil_hf.experiments.rows import saved_material
+from pencil_hf.experiments.train import train
 from pencil_hf.solving import Solver
 from pencil_hf.tasks.setting import Setting
 

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from transformers import PreTrainedTokenizerBase
 
+from ..core.markers import CALL, RETURN, marker_ids
 from ..tasks.setting import Setting
 from ..tasks.vocabulary import word_tokenizer, words_in
-from ..training.markers import CALL, RETURN, marker_ids
 from ..training.packing import UNSUPERVISED, cut_into_windows
 from .problems import draw, fingerprint, is_test
 from .recipes import Recipe
@@ -109,7 +109,7 @@ def fresh_material(recipe: Recipe, setting: Setting, exclude: Collection[Path]) 
 
 def saved_material(recipe: Recipe, setting: Setting) -> Material:
     """The traces in `recipe.data`. The first few are held out, with any others that have the same prompts."""
-    from ..training.tokenizing import tokenize_traces
+    from ..traces.tokenizing import tokenize_traces
 
     traces = list(read_records(Path(str(recipe.data)), partial(_training_trace, setting)))
     held_out = {trace["prompt"] for trace in traces[: max(1, min(TEST_ROWS, len(traces) // 10))]}

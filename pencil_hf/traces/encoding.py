@@ -9,8 +9,8 @@ from typing import Any
 from tokenizers import Regex, normalizers
 from transformers import PreTrainedTokenizerBase
 
-from ..generation.rule import Markers, replay
-from .markers import DEFAULT_SPELLINGS, WORD_JOINER, escape_points, marker_ids, marker_spellings
+from ..core.markers import DEFAULT_SPELLINGS, WORD_JOINER, escape_points, marker_ids, marker_spellings
+from ..core.rule import Markers, replay
 
 
 class TraceEncoder:

@@ -7,12 +7,12 @@ import torch
 from tokenizers import AddedToken
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from .generation.mixin import attach_generate
-from .generation.rule import Markers
-from .generation.support import check_architecture, context_limit
+from ..core.markers import DEFAULT_SPELLINGS, SPELLINGS_KEY, marker_ids, marker_spellings
+from ..core.mixin import attach_generate
+from ..core.rule import Markers
+from ..core.support import check_architecture, context_limit
+from ..training.lora import remember_untrained_markers
 from .hub import make_shareable
-from .training.lora import remember_untrained_markers
-from .training.markers import DEFAULT_SPELLINGS, SPELLINGS_KEY, marker_ids, marker_spellings
 
 # For a tokenizer that already uses one of the default spellings, as BERT's does [SEP].
 SPARE_SPELLINGS = ("[PENCIL_CALL]", "[PENCIL_SEP]", "[PENCIL_RETURN]")

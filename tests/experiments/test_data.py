@@ -4,8 +4,8 @@ import pytest
 from datasets import Dataset, load_from_disk
 
 from pencil_hf import tokenize_traces
-from pencil_hf.lab.data import Examples, write_examples
-from pencil_hf.lab.records import read_problems
+from pencil_hf.experiments.data import Examples, write_examples
+from pencil_hf.experiments.records import read_problems
 from pencil_hf.tasks.setting import Setting
 
 EXAMPLES = Examples(Setting("puzzle", "paper"), range(3, 5), varied=0.5)

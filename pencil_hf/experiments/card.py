@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from ..hub import describe_model
+from ..hf.hub import describe_model
 from ..tasks.setting import Setting
 from .problems import draw
 from .recipes import RECIPES, Recipe
@@ -52,7 +52,7 @@ def command_for(recipe: Recipe, exclude: Iterable[Path] = ()) -> str:
     # A card is published, so it gives files by name and not by where they were.
     files = {key: Path(path).name for key in ("data", "start_from") if (path := getattr(recipe, key))}
     if distance(name)[0]:
-        return f"pencil_hf.lab.train.train({replace(recipe, **files)!r}, folder)"  # type: ignore[arg-type]
+        return f"pencil_hf.experiments.train.train({replace(recipe, **files)!r}, folder)"  # type: ignore[arg-type]
     options = {key: files.get(key, value) for key, value in differences(name).items()}
     if options.pop("min_size", None) or "max_size" in options:
         options.pop("max_size", None)

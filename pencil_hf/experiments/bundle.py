@@ -1,4 +1,4 @@
-"""Maintains the files that ship: `python -m pencil_hf.lab.bundle tokenizer [RUN ...]`."""
+"""Maintains the files that ship: `python -m pencil_hf.experiments.bundle tokenizer [RUN ...]`."""
 
 import shutil
 import sys
@@ -12,7 +12,7 @@ from ..tasks.setting import Setting
 
 FILES = ("*config.json", "tokenizer.json", "model.safetensors", "README.md", "recipe.json", "history.jsonl")
 # A bundled model is always beside the package, so it needs no copy of the code.
-ENTRY = "from pencil_hf.generation.generate import generate  # noqa: F401\n"
+ENTRY = "from pencil_hf.core.generate import generate  # noqa: F401\n"
 
 
 def save_tokenizers(folder: Path) -> None:

@@ -3,7 +3,7 @@ from random import Random
 import pytest
 
 from pencil_hf.evaluation import evaluate, judge, wilson_interval
-from pencil_hf.lab.problems import fingerprint, problems_by_size
+from pencil_hf.experiments.problems import fingerprint, problems_by_size
 from pencil_hf.solving import Run, Solver
 from pencil_hf.tasks.setting import Setting
 

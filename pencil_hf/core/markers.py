@@ -4,7 +4,7 @@ import re
 from functools import cache
 from typing import TYPE_CHECKING
 
-from ..generation.rule import Markers
+from .rule import Markers
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -7,8 +7,8 @@ from pathlib import Path
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 from transformers.models.auto import tokenization_auto
 
-from .generation.saving import write_code, write_with_model
-from .model_card import CARD, Description, write_model_card
+from ..core.saving import write_code, write_with_model
+from ..model_card import CARD, Description, write_model_card
 
 PLAIN_MODULE = "tokenization_plain"
 PLAIN_SOURCE = """\

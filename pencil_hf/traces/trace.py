@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
-from .markers import DEFAULT_SPELLINGS, escape, marker_spellings
+from ..core.markers import DEFAULT_SPELLINGS, escape, marker_spellings
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -9,9 +9,9 @@ from datasets import Dataset, DatasetDict, Features, IterableDataset, IterableDa
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
-from ..generation.rule import Markers
+from ..core.rule import Markers
+from ..training.packing import UNSUPERVISED, cut_into_windows, default_window
 from .encoding import TraceEncoder
-from .packing import UNSUPERVISED, cut_into_windows, default_window
 
 # TRL truncates rows by default. It keeps "seq_lengths", from which the collator can tell.
 FEATURES = Features({name: List(Value("int32")) for name in ("input_ids", "labels", "seq_lengths")})

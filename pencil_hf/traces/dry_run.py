@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from ..generation.rule import replay
+from ..core.rule import replay
 from .encoding import TraceEncoder
 from .tokenizing import naming_the_row, windows
 

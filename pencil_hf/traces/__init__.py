@@ -1,0 +1,1 @@
+"""Traces: writing them, checking them and turning them into token ids."""
