@@ -18,7 +18,7 @@ from rich.console import Console
 
 from pencil_hf import LiveView, view
 from pencil_hf.cli.view import view as view_command
-from pencil_hf.core.row import Limits, Row
+from pencil_hf.core.rule import find_reduction
 from pencil_hf.tasks.setting import Setting
 
 ROOT = Path(__file__).parents[1]
@@ -109,8 +109,13 @@ def live(tokens: int = 150_000) -> None:
     """Times `LiveView` by itself: the cost of a token, drawing included."""
     tokenizer, prompt, trace = long_run(tokens, "pencil")
     streamer = LiveView(tokenizer, console=Console(file=io.StringIO(), force_terminal=True, width=100, height=30))
-    row = Row(0, prompt, streamer.spell.markers, Limits(frozenset(), len(trace), len(trace)), keep_trace=False)
-    events = [(torch.tensor([token]), row.append(token)) for token in trace]
+    markers, context, events = streamer.spell.markers, list(prompt), []
+    for token in trace:
+        if reduction := token == markers.ret and find_reduction(context, markers):
+            reduction.apply(context)
+        else:
+            context.append(token)
+        events.append((torch.tensor([token]), reduction))
     started = time.process_time()
     streamer.put(torch.tensor([prompt]))
     for token, reduction in events:

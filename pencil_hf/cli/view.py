@@ -105,8 +105,8 @@ def _continue_record(record: dict[str, str], source: str, budget: int, title: st
 
     from .. import viewer
     from ..bundled import load_model
-    from ..core.generate import generate
     from ..core.output import UNFINISHED
+    from ..hf.enable import enable_pencil
     from ..traces.encoding import TraceEncoder
 
     model = load_model(source).to("cuda" if torch.cuda.is_available() else "cpu")
@@ -115,9 +115,9 @@ def _continue_record(record: dict[str, str], source: str, budget: int, title: st
         prompt, reference = next(TraceEncoder(tokenizer)(record))
     except ValueError as error:
         raise ValueError(f"{title}: {error}") from None
+    enable_pencil(model, tokenizer)  # after the encoder, which refuses a model that has never had markers
     input_ids = torch.tensor([prompt], device=model.device)
-    run = generate(
-        model,
+    run = model.generate(
         input_ids,
         attention_mask=torch.ones_like(input_ids),
         pencil=True,

@@ -9,7 +9,6 @@ from rich.panel import Panel
 from rich.table import Table
 from rich.text import Text
 
-from ..core.rule import Reduction
 from .spelling import Speller
 
 if TYPE_CHECKING:
@@ -72,9 +71,8 @@ class LiveView:
         """The `[RETURN]` just put goes, and `context[start:stop]` with it."""
         self._peak = self.peak_context
         self.reductions += 1
-        self._given -= max(min(self._given, stop) - start, 0)
-        self.context.pop()
-        Reduction(start, stop - 1).apply(self.context)
+        self._given = min(self._given, start)
+        del self.context[-1], self.context[start:stop]
 
     def end(self) -> None:
         """Gives the terminal back."""

@@ -12,6 +12,7 @@ from string import Template
 from typing import TYPE_CHECKING, Any
 
 from ..core.markers import CALL
+from ..core.rule import replay
 from ..traces.encoding import TraceEncoder
 from .spelling import Speller
 from .timeline import first_departure, timeline
@@ -86,7 +87,7 @@ def view(
         raise ValueError(f"The trace has {len(trace_ids):,} tokens; a page holds up to {MAX_TOKENS:,}.")
 
     spell = Speller(tokenizer)
-    run = _describe(spell, prompt_ids, trace_ids)
+    run = _describe(spell, replay([], prompt_ids, spell.markers).context, trace_ids)
     if reference is not None:
         reference_ids = _ids(tokenizer, "reference", reference)
         agreed = first_departure(trace_ids, reference_ids)
@@ -125,7 +126,7 @@ def _describe(spell: Speller, prompt: list[int], trace: list[int]) -> dict[str, 
     tokens = list(zip(spell(ids), ids, strict=True))
     numbers = {token: number for number, token in enumerate(dict.fromkeys(tokens))}
     kinds = dict(zip(spell.markers, ("call", "sep", "return"), strict=True))
-    events = timeline(prompt, trace, spell.markers)
+    events = timeline(ids, spell.markers)
     depths: dict[int, int] = {}
     for call in events.calls:
         depths[call.start] = depths[call.parent.start] + 1 if call.parent else 0

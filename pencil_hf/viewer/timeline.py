@@ -27,16 +27,15 @@ class Timeline:
     calls: list[Call]
 
 
-def timeline(prompt: Sequence[int], trace: Sequence[int], markers: Markers) -> Timeline:
-    """Applies the rule as if a model had written `trace`, and keeps what happened when."""
-    length = len(prompt) + len(trace)
-    erased_at = [length] * length
+def timeline(tokens: Sequence[int], markers: Markers) -> Timeline:
+    """Applies the rule to a prompt and its trace, and keeps what happened when."""
+    erased_at = [len(tokens)] * len(tokens)
     calls: list[Call] = []
     open_calls: list[Call] = []
     context: list[int] = []
     indices: list[int] = []  # runs alongside the context
-    for index, token in enumerate([*prompt, *trace]):
-        if token == markers.ret and index >= len(prompt) and (reduction := find_reduction(context, markers)):
+    for index, token in enumerate(tokens):
+        if token == markers.ret and (reduction := find_reduction(context, markers)):
             for erased in [*indices[reduction.call : reduction.sep + 1], index]:
                 erased_at[erased] = index
             _close(open_calls, indices[reduction.call], indices[reduction.sep], index)

@@ -10,8 +10,7 @@ from tiny import tiny_model
 from tiny_text import enabled
 
 from pencil_hf import LiveView, enable_pencil, word_tokenizer
-from pencil_hf.core.choosing import Policy
-from pencil_hf.core.row import Limits, Row
+from pencil_hf.core.rule import find_reduction
 from pencil_hf.viewer import live
 
 
@@ -21,12 +20,13 @@ def screen(**settings):
 
 def stream(view, tokenizer, prompt, trace):
     """Tells the view of a trace as generation does. Yields after each token."""
-    prompt = tokenizer.encode(prompt)
-    row = Row(0, prompt, view.spell.markers, Limits(frozenset(), 10**9, 10**9), keep_trace=False)
-    policy = Policy(None, False, [], [], 0, 1, False, False, view)
-    view.put(torch.tensor([prompt]))
+    markers = view.spell.markers
+    view.put(torch.tensor([tokenizer.encode(prompt)]))
     for token in tokenizer.encode(trace, add_special_tokens=False, verbose=False):
-        policy.stream([token], row.append(token))
+        reduction = token == markers.ret and find_reduction(view.context, markers)
+        view.put(torch.tensor([token]))
+        if reduction:
+            view.erase(reduction.call, reduction.sep + 1)
         yield
 
 

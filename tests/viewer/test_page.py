@@ -84,6 +84,11 @@ def test_every_step_shows_the_context_of_the_rule(show):
     assert tab.is_hidden("#comparison")
 
 
+def test_a_prompt_is_shown_as_the_model_sees_it():
+    rest = "[SEP] e [RETURN]"
+    assert view(WORDS, "a [CALL] b [CALL] c [SEP] d [RETURN]", rest) == view(WORDS, "a [CALL] b d", rest)
+
+
 def test_the_call_tree_follows_the_step_and_leads_to_it(show):
     tab = show(view(WORDS, "h", NESTED))
     tab.fill("#step", "0")

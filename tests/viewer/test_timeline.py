@@ -12,16 +12,16 @@ from pencil_hf.viewer.spelling import Speller
 from pencil_hf.viewer.timeline import first_departure, timeline
 
 CALL, SEP, RETURN = MARKERS
-TOKENS = st.lists(st.integers(1, 5), max_size=40)
+TOKENS = st.lists(st.integers(1, 5), max_size=60)
 
 
 @settings(max_examples=150, derandomize=True, deadline=None)
-@given(TOKENS, TOKENS)
-def test_any_run_gives_the_contexts_of_the_rule_and_a_tree_in_order(prompt, trace):
-    events, tokens = timeline(prompt, trace, MARKERS), prompt + trace
-    for stop in range(len(prompt), len(tokens) + 1):
+@given(TOKENS)
+def test_any_run_gives_the_contexts_of_the_rule_and_a_tree_in_order(tokens):
+    events = timeline(tokens, MARKERS)
+    for stop in range(len(tokens) + 1):
         alive = [tokens[index] for index in range(stop) if events.erased_at[index] >= stop]
-        assert alive == replay(prompt, tokens[len(prompt) : stop], MARKERS).context
+        assert alive == replay([], tokens[:stop], MARKERS).context
 
     assert [call.start for call in events.calls] == [index for index, token in enumerate(tokens) if token == CALL]
     path = [None]
@@ -35,7 +35,7 @@ def test_any_run_gives_the_contexts_of_the_rule_and_a_tree_in_order(prompt, trac
 
 def test_a_tail_call_is_the_next_sibling():
     trace = [CALL, CALL, 4, SEP, CALL, 5, RETURN, SEP, 4, RETURN]
-    outer, first, second = timeline([4], trace, MARKERS).calls
+    outer, first, second = timeline([4, *trace], MARKERS).calls
     assert first.parent is second.parent is outer
     assert [(call.sep, call.ret) for call in (outer, first, second)] == [(None, None), (4, 7), (8, 10)]
 
