@@ -1,16 +1,14 @@
 """Turns one row of a data set into the token ids that generation would be given and would write."""
 
-import copy
 import re
 from collections.abc import Iterator, Mapping
-from functools import cached_property
 from typing import Any
 
-from tokenizers import Regex, normalizers
 from transformers import PreTrainedTokenizerBase
 
-from ..core.markers import DEFAULT_SPELLINGS, WORD_JOINER, escape_points, marker_ids, marker_spellings
+from ..core.markers import DEFAULT_SPELLINGS, marker_ids, marker_spellings
 from ..core.rule import Markers, replay
+from .text import TextEncoder
 
 
 class TraceEncoder:
@@ -20,6 +18,7 @@ class TraceEncoder:
         if tokenizer.eos_token_id is None:
             raise ValueError("The tokenizer has no end token: set tokenizer.eos_token, then call enable_pencil.")
         self.tokenizer = tokenizer
+        self.text = TextEncoder(tokenizer)
         self.markers = marker_ids(tokenizer)
         self.spellings = marker_spellings(tokenizer)
         self.end = tokenizer.eos_token_id
@@ -63,35 +62,15 @@ class TraceEncoder:
             history.append(turn)
 
     def _prompt(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        if not (ids := _encode(self.tokenizer, text, add_special_tokens=add_special_tokens)):
+        if not (ids := self.text.stock(text, add_special_tokens=add_special_tokens)):
             raise ValueError("its prompt is empty, so there is no token to predict from")
         return ids
 
     def _trace(self, text: str) -> list[int]:
-        # Behind a marker, so that SentencePiece does not open it with a space as it does a new text.
-        text = self.spellings[0] + text
-        ids = _encode(self.tokenizer, text, split_special_tokens=False)
-        written = [text.count(spelling) for spelling in self.spellings]
-        if [ids.count(marker) for marker in self.markers] != written:
-            raise ValueError("the tokenizer does not read its markers as tokens; call enable_pencil(model, tokenizer)")
-        if WORD_JOINER in text and self.tokenizer.is_fast:
-            unescaped = _encode(self._unescaping_tokenizer, text, split_special_tokens=False)
-            # A vocabulary of whole words has no way to spell a marker as text, so there the escape stays.
-            if [unescaped.count(marker) for marker in self.markers] == written:
-                ids = unescaped
-        ids = ids[1:-1] if ids[-1] == self.end else ids[1:]
+        ids = self.text.continuation(text.removesuffix(self.tokenizer.eos_token))
         if self.end in ids:
             raise ValueError(f"generation would stop at the {self.tokenizer.eos_token} in the middle of its trace")
         return [*ids, self.end]
-
-    @cached_property
-    def _unescaping_tokenizer(self) -> PreTrainedTokenizerBase:
-        """Markers are found before text is normalised, so a normaliser can undo `escape` without making new ones."""
-        tokenizer = copy.deepcopy(self.tokenizer)
-        backend = tokenizer.backend_tokenizer
-        unescape = normalizers.Replace(Regex(f"(?:{escape_points(tokenizer).pattern}){WORD_JOINER}"), "")
-        backend.normalizer = normalizers.Sequence([unescape, backend.normalizer]) if backend.normalizer else unescape
-        return tokenizer
 
     def _respell(self, text: str) -> str:
         """Puts a trace that has the default spellings into the tokenizer's."""
@@ -113,13 +92,3 @@ class TraceEncoder:
         return "".join(
             texts[number] for number in replay([], map(numbers.__getitem__, pieces), Markers(0, 1, 2)).context
         )
-
-
-def _encode(
-    tokenizer: PreTrainedTokenizerBase, text: str, *, add_special_tokens: bool = False, **settings: Any
-) -> list[int]:
-    try:
-        # Not verbose: a trace is meant to be longer than the model's context.
-        return tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False, **settings)
-    except Exception as error:  # the only type that `tokenizers` raises
-        raise ValueError(f"the tokenizer cannot read it, as when a word is not in its vocabulary ({error})") from None
