@@ -1,4 +1,4 @@
-"""The figures and the picture of docs/viewer.md. Needs playwright, and chromium on PATH."""
+"""The figures and the images of docs/viewer.md. Needs playwright, and chromium on PATH."""
 
 import io
 import shutil
@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 import typer
+from PIL import Image
 from playwright.sync_api import sync_playwright
 from rich.console import Console
 
@@ -22,6 +23,7 @@ from pencil_hf.core.rule import find_reduction
 from pencil_hf.tasks.setting import Setting
 
 ROOT = Path(__file__).parents[1]
+IMAGES = ROOT / "docs" / "images"
 JUMPS = 200
 NEXT_PAINT = "() => new Promise(done => requestAnimationFrame(() => setTimeout(done)))"
 # One jump of the slider in each frame, as when it is dragged faster than the screen refreshes.
@@ -39,6 +41,14 @@ SEEK_DEEPEST = """() => {
   const brief = returned.filter((call) => call.ret - call.start > 40 && call.ret - call.start < 100);
   seek(brief.reduce((best, call) => (call.depth > best.depth ? call : best)).ret - promptLength + 1);
 }"""
+SMALL_FORMULA = "p cnf 3 4\n1 2 0\n-1 3 0\n-1 -3 0\n-2 3 0\n"
+TOKEN_MS, REDUCTION_MS = 60, 900
+ONLY_CHART_AND_CONTEXT = """
+  body { padding: 8px; --mono: 15px/24px ui-monospace, "DejaVu Sans Mono", monospace; }
+  header, #summary, #comparison, #tree-pane, #step, .controls, #player .end { display: none; }
+  main { grid-template: minmax(0, 1fr) auto / minmax(0, 1fr); gap: 8px; }
+  #player { order: 1; }
+"""
 
 app = typer.Typer(help=__doc__, add_completion=False)
 
@@ -126,23 +136,50 @@ def live(tokens: int = 150_000) -> None:
     print(f"{(time.process_time() - started) / len(trace) * 1e6:.1f} microseconds a token")
 
 
-@app.command()
-def picture(
-    output: Path = ROOT / "docs" / "images" / "viewer.png", model: str = "sat", scheme: str = "light", seed: int = 1
-) -> None:
-    """Runs a SAT model on a seeded formula, and photographs the page at a reduction deep in the search."""
-    formula = Setting("sat").problems.paper_problem(Random(seed), 10)
-    lines = [f"p cnf 10 {len(formula.clauses)}", *(" ".join(map(str, [*clause, 0])) for clause in formula.clauses)]
+@contextmanager
+def _page_of(problem: Path, **window: Any) -> Iterator[Any]:
+    """A tab with the page that `pencil view` writes for a bundled model's run."""
     with tempfile.TemporaryDirectory() as folder, chromium() as browser:
-        problem, path = Path(folder, "formula.cnf"), Path(folder, "formula.html")
-        problem.write_text("\n".join(lines))
-        view_command(problem, model, output=path)
-        tab = browser.new_page(viewport={"width": 1180, "height": 800}, device_scale_factor=1.5, color_scheme=scheme)
+        view_command(problem, output=(path := Path(folder, "run.html")))
+        tab = browser.new_page(device_scale_factor=1.5, **window)
         tab.goto(path.as_uri())
         tab.wait_for_selector("#context .newest")
+        yield tab
+
+
+@app.command()
+def picture(output: Path = IMAGES / "viewer.png", scheme: str = "light") -> None:
+    """Photographs the page for the pigeons, at a reduction deep in the search."""
+    problem = ROOT / "examples" / "problems" / "pigeons.cnf"
+    with _page_of(problem, viewport={"width": 1240, "height": 900}, color_scheme=scheme) as tab:
         tab.evaluate(SEEK_DEEPEST)
         tab.evaluate(NEXT_PAINT)
-        tab.screenshot(path=output)
+        Image.open(io.BytesIO(tab.screenshot())).convert("RGB").quantize(128).save(output, optimize=True)
+
+
+@app.command()
+def animation(output: Path = IMAGES / "erasing.gif") -> None:
+    """Films the bundled SAT model's whole run on a small formula, a frame a token, pausing at each reduction."""
+    frames, durations = [], []
+    with tempfile.TemporaryDirectory() as folder:
+        (problem := Path(folder, "small.cnf")).write_text(SMALL_FORMULA)
+        with _page_of(problem, viewport={"width": 840, "height": 400}) as tab:
+            if not tab.inner_text("#verdict").startswith("✓"):
+                raise SystemExit("The model departs from the reference trace on this formula.")
+            tab.add_style_tag(content=ONLY_CHART_AND_CONTEXT)
+            for step in range(tab.evaluate("steps") + 1):
+                tab.evaluate("(step) => seek(step)", step)
+                tab.evaluate(NEXT_PAINT)
+                frames.append(Image.open(io.BytesIO(tab.screenshot())).convert("RGB"))
+                durations.append(REDUCTION_MS if tab.locator("#context .erased").count() else TOKEN_MS)
+    # It opens on the first reduction, for readers whose browser shows only one frame.
+    first = durations.index(REDUCTION_MS)
+    durations[0], durations[-1] = REDUCTION_MS, 2 * REDUCTION_MS
+    # One palette for all frames, so that each stores only what changed.
+    palette = frames[first].quantize(64, Image.Quantize.MAXCOVERAGE, kmeans=1)
+    frames = [frame.quantize(palette=palette, dither=Image.Dither.NONE) for frame in frames[first:] + frames[:first]]
+    frames[0].save(output, append_images=frames[1:], duration=durations[first:] + durations[:first], loop=0)
+    print(f"{len(frames)} frames, {sum(durations) / 1000:.1f} s, {output.stat().st_size / 1000:.0f} kB")
 
 
 if __name__ == "__main__":

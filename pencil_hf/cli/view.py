@@ -25,7 +25,7 @@ def view(
     budget: Budget = DEFAULT_BUDGET,
     as_json: AsJson = False,
 ) -> None:
-    """Write one HTML page that plays a run, and shows where the model first departs from the solver."""
+    """Write one HTML page that plays a run, and shows where the model first departs from the reference trace."""
     file.stat()  # a missing file is reported before anything loads
     holds_traces = file.is_dir() or file.suffix.lower() == ".jsonl"
     if row is not None and not holds_traces:
@@ -36,14 +36,17 @@ def view(
     if output.exists() and not overwrite:
         raise ValueError(f"{output} already exists; choose another --output, or give --overwrite")
 
-    from ..viewer.page import MAX_TOKENS
+    from ..viewer.page import MAX_TOKENS, view_text
 
     if budget > MAX_TOKENS:
         raise ValueError(f"--max-tokens is {budget:,}, but a page holds up to {MAX_TOKENS:,}")
     hide_loading_bars()
     if holds_traces:
         record, title = _record(file, row or 0), f"{file.name}, row {row or 0}"
-        page = _continue_record(record, model, budget, title) if model else _play_record(record, title)
+        if model:
+            page = _continue_record(record, model, budget, title)
+        else:
+            page = view_text(record["prompt"], record["completion"], title=title)
     else:
         page = _solve(file, model, budget)
     page.save(output, overwrite=overwrite)
@@ -56,6 +59,7 @@ def _solve(file: Path, model: str | None, budget: int) -> "Page":
     from ..core.output import UNFINISHED
     from ..solving import Solver
     from ..tasks import task_of_file
+    from ..viewer.questions import question
 
     try:
         task = task_of_file(file)
@@ -68,16 +72,17 @@ def _solve(file: Path, model: str | None, budget: int) -> "Page":
     (run,) = solver.run([problem], budget=budget, streamer=streamer, trace=True)
 
     if run.answer is None:
-        note = f"No answer: the model {UNFINISHED.get(run.stop_reason, 'stopped without giving one')}."
-    elif not task.is_right(problem, run.answer):
-        note = "The exact check shows that the model's answer is wrong."
-    elif "\n" in task.describe(run.answer):
-        note = "The exact check agrees with the model's answer."
+        answer, note = "No answer", f"The model {UNFINISHED.get(run.stop_reason, 'stopped without giving one')}."
+    elif task.is_right(problem, run.answer):
+        answer, note = task.describe(run.answer), "This is the model's answer, and an exact check agrees."
     else:
-        note = f"The model answers {task.describe(run.answer)}, and the exact check agrees."
-    words = solver.setting.reference(problem, run.generated_tokens)
-    reference = solver.tokenizer.convert_tokens_to_ids(words) if words else None
-    return viewer.view(solver.tokenizer, run.prompt_ids, run.trace or [], reference, title=file.name, note=note)
+        answer, note = f"Wrong:\n{task.describe(run.answer)}", "An exact check shows that the model's answer is wrong."
+    reference = None
+    if words := solver.setting.reference(problem, run.generated_tokens):
+        reference = solver.tokenizer.convert_tokens_to_ids(words)
+        note += " The reference trace is that of the algorithm which the model was trained to follow."
+    texts = {"title": file.name, "question": question(problem, file), "answer": answer, "note": note}
+    return viewer.view(solver.tokenizer, run.prompt_ids, run.trace or [], reference, **texts)
 
 
 def _record(file: Path, row: int) -> dict[str, str]:
@@ -88,15 +93,6 @@ def _record(file: Path, row: int) -> dict[str, str]:
         if count > row:
             return record
     raise ValueError(f"{file} has no row {row}: it holds {count:,} trace(s), and rows count from 0")
-
-
-def _play_record(record: dict[str, str], title: str) -> "Page":
-    from .. import viewer
-    from ..tasks.vocabulary import word_tokenizer, words_in
-
-    words = words_in(f"{record['prompt']} {record['completion']}")
-    note = "The trace as written in the file, one token a word. No model was run."
-    return viewer.view(word_tokenizer(words), record["prompt"], record["completion"], title=title, note=note)
 
 
 def _continue_record(record: dict[str, str], source: str, budget: int, title: str) -> "Page":
@@ -127,6 +123,7 @@ def _continue_record(record: dict[str, str], source: str, budget: int, title: st
         output_trace=True,
         return_dict_in_generate=True,
     )
-    cause = UNFINISHED.get(run.stop_reasons[0])
-    note = f"No answer: the model {cause}." if cause else "The model's run, compared with the trace in the file."
-    return viewer.view(tokenizer, prompt, run.traces[0], reference, title=title, note=note)
+    answer, note = "", "The reference trace is the one in the file."
+    if cause := UNFINISHED.get(run.stop_reasons[0]):
+        answer, note = "No answer", f"The model {cause}. {note}"
+    return viewer.view(tokenizer, prompt, run, reference, title=title, answer=answer, note=note)

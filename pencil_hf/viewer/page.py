@@ -2,7 +2,6 @@
 
 import html
 import json
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from importlib.resources import files
 from itertools import groupby
@@ -11,21 +10,23 @@ from pathlib import Path
 from string import Template
 from typing import TYPE_CHECKING, Any
 
-from ..core.markers import CALL
-from ..core.rule import replay
-from ..traces.encoding import TraceEncoder
-from .spelling import Speller
-from .timeline import first_departure, timeline
+from ..core.markers import marker_ids, marker_spellings
+from ..core.rule import Markers
+from ..tasks.vocabulary import END, START, word_tokenizer, words_in
+from .inputs import prompt_ids, trace_ids
+from .spelling import Speller, Token, as_written, visible
+from .timeline import Timeline, first_departure, timeline
 
 if TYPE_CHECKING:
-    import torch
     from transformers import PreTrainedTokenizerBase
 
-    Tokens = str | Sequence[int] | torch.Tensor
-
 MAX_TOKENS = 2_000_000
-# How much of the solver's trace is shown from the departure on.
-REFERENCE_TOKENS = 40
+# How much of the reference is shown from the departure on.
+REFERENCE_TOKENS = 20
+# How much of the prompt stands for the question, and of what survives for the answer.
+SUMMARY_TOKENS = 2000
+# They share one scope, and each uses only those before it until the page has loaded.
+SCRIPTS = ("run", "summary", "chart", "context", "tree", "player")
 
 
 @dataclass(frozen=True)
@@ -44,96 +45,130 @@ class Page:
     def _repr_html_(self) -> str:
         # The sandbox gives the page an origin of its own, so that it cannot reach the notebook.
         return (
-            '<iframe title="PENCIL run" sandbox="allow-scripts" style="width: 100%; height: 720px; border: 0" '
+            '<iframe title="PENCIL run" sandbox="allow-scripts" style="width: 100%; height: 860px; border: 0" '
             f'srcdoc="{html.escape(self.html)}"></iframe>'
         )
 
 
 def view(
     tokenizer: "PreTrainedTokenizerBase",
-    prompt: "Tokens",
-    trace: "Tokens",
-    reference: "Tokens | None" = None,
+    prompt: Any,
+    trace: Any,
+    reference: Any = None,
     *,
     title: str = "A PENCIL run",
+    question: str = "",
+    answer: str = "",
     note: str = "",
 ) -> Page:
     """A page that plays one run: its call tree, its context at any step, and its length against chain of thought.
 
-    Each sequence is one row of token ids, or text, which is tokenized as `tokenize_traces` would.
+    Each sequence is one row of token ids, or text or chat messages, which are tokenized as `tokenize_traces` would.
 
     Args:
         tokenizer: Knows the markers, as after `enable_pencil`.
-        prompt: What the model was given, without padding.
-        trace: Every generated token, erased or not: a row of `traces` from `generate(..., output_trace=True)`.
-        reference: The solver's trace. The page then shows where `trace` first departs from it.
+        prompt: What the model was given. Also the tokenizer's whole output.
+        trace: Every generated token, erased or not. Also the output of `generate(..., output_trace=True)`.
+        reference: The trace that was expected. The page then shows where `trace` first departs from it.
         title: The page's heading.
-        note: A line under the heading.
+        question: The problem as people read it. By default the prompt.
+        answer: The answer as people read it. By default what survives of the trace.
+        note: A line under the answer.
 
     Example:
 
     ```python
     >>> out = model.generate(**inputs, pencil=True, return_dict_in_generate=True, output_trace=True)
-    >>> view(tokenizer, inputs["input_ids"], out.traces[0], reference=row["completion"]).save("run.html")
+    >>> view(tokenizer, inputs, out, reference=row["completion"]).save("run.html")
     ```
     """
-    prompt_ids, trace_ids = _ids(tokenizer, "prompt", prompt), _ids(tokenizer, "trace", trace)
-    pad = tokenizer.pad_token_id
-    # Where the pad token is also the start token, one of them is no padding.
-    padding = [pad, pad] if pad == tokenizer.bos_token_id else [pad]
-    if prompt_ids[: len(padding)] == padding:
-        raise ValueError("The prompt starts with padding. Give input_ids[row][attention_mask[row] == 1].")
-    if len(trace_ids) > MAX_TOKENS:
-        raise ValueError(f"The trace has {len(trace_ids):,} tokens; a page holds up to {MAX_TOKENS:,}.")
-
     spell = Speller(tokenizer)
-    run = _describe(spell, replay([], prompt_ids, spell.markers).context, trace_ids)
+    given, written = prompt_ids(tokenizer, prompt), _within_limit(trace_ids(tokenizer, "trace", trace, prompt))
+    comparison = None
     if reference is not None:
-        reference_ids = _ids(tokenizer, "reference", reference)
-        agreed = first_departure(trace_ids, reference_ids)
-        instead = [] if agreed is None else spell(reference_ids[: agreed + REFERENCE_TOKENS])[agreed:]
-        run["reference"] = {"agreed": agreed, "instead": instead}
+        comparison = _compare(spell, written, trace_ids(tokenizer, "reference", reference, prompt))
+    texts = {"title": title, "question": question, "answer": answer, "note": note}
+    return _page(tokenizer, spell.tokens(given), spell.tokens(written), texts, comparison)
 
-    assets = files(__package__)
-    template, style, script = ((assets / f"page.{kind}").read_text(encoding="utf-8") for kind in ("html", "css", "js"))
+
+def view_text(prompt: str, trace: str, *, title: str) -> Page:
+    """A page for a trace that has no tokenizer: one token a word, and white space as written."""
+    tokenizer = word_tokenizer(words_in(f"{prompt} {trace}"))
+    given, written = prompt_ids(tokenizer, prompt), _within_limit(trace_ids(tokenizer, "trace", trace, prompt))
+    tokens = as_written(tokenizer, given + written, START + prompt + trace + END)
+    note = "The trace as written in the file, one token a word. No model was run."
+    texts = {"title": title, "question": "", "answer": "", "note": note}
+    return _page(tokenizer, tokens[: len(given)], tokens[len(given) :], texts)
+
+
+def _within_limit(trace: list[int]) -> list[int]:
+    if len(trace) > MAX_TOKENS:
+        raise ValueError(f"The trace has {len(trace):,} tokens; a page holds up to {MAX_TOKENS:,}.")
+    return trace
+
+
+def _compare(spell: Speller, trace: list[int], reference: list[int]) -> dict[str, Any]:
+    """How many tokens agree, and how the reference goes on from `start`: the first token of the differing text."""
+    if (agreed := first_departure(trace, reference)) is None:
+        return {"agreed": None}
+    # Further than is shown, so that no character is cut short.
+    ours, theirs = (spell(ids[: agreed + 2 * REFERENCE_TOKENS]) for ids in (trace, reference))
+    start = agreed
+    while start and "" in ours[start : start + 1] + theirs[start : start + 1]:
+        start -= 1
+    return {"agreed": agreed, "start": start, "instead": theirs[start : agreed + REFERENCE_TOKENS]}
+
+
+def _page(
+    tokenizer: "PreTrainedTokenizerBase",
+    prompt: list[Token],
+    trace: list[Token],
+    texts: dict[str, str],
+    comparison: dict[str, Any] | None = None,
+) -> Page:
+    markers = marker_ids(tokenizer)
+    prompt = _survivors(prompt, timeline([token.id for token in prompt], markers))
+    tokens = prompt + trace
+    events = timeline([token.id for token in tokens], markers)
+    run = _describe(tokens, events, markers) | {"promptLength": len(prompt), "reference": comparison}
+
+    texts = texts | dict(zip(("call", "sep", "ret"), marker_spellings(tokenizer), strict=True))
+    unfinished = not texts["answer"] and any(call.ret is None for call in events.calls)
+    texts["outcome"] = "What is left, with a call still open" if unfinished else "Answer"
+    texts["question"] = texts["question"] or _summary(tokenizer, prompt)
+    texts["answer"] = texts["answer"] or _summary(tokenizer, _survivors(tokens, events, len(prompt)))
+    fields = {name: html.escape(visible(text)) for name, text in texts.items()}
     # Only "<" can end a script element or open a comment in it.
     data = json.dumps(run, separators=(",", ":")).replace("<", "\\u003c")
-    texts = {"title": html.escape(title), "note": html.escape(note)}
-    return Page(Template(template).substitute(texts, style=style, script=script, run=data))
+    script = "\n".join(_asset(f"{name}.js") for name in SCRIPTS)
+    return Page(Template(_asset("page.html")).substitute(fields, style=_asset("page.css"), script=script, run=data))
 
 
-def _ids(tokenizer: "PreTrainedTokenizerBase", name: str, tokens: Any) -> list[int]:
-    if isinstance(tokens, str):
-        row = {"prompt": tokens, "completion": ""} if name == "prompt" else {"prompt": CALL, "completion": tokens}
-        try:
-            prompt, trace = next(TraceEncoder(tokenizer)(row))
-        except ValueError as error:
-            raise ValueError(f"Cannot show this {name}: {error}") from None
-        return prompt if name == "prompt" else trace
-    if tokens is None:
-        raise ValueError(f"The {name} is None. generate keeps traces only with output_trace=True.")
-    ids = tokens.tolist() if hasattr(tokens, "tolist") else list(tokens)
-    if ids and isinstance(ids[0], list):
-        if len(ids) > 1:
-            raise ValueError(f"A page plays one run, but the {name} has {len(ids)} rows. Choose one.")
-        return ids[0]
-    return ids
+def _asset(name: str) -> str:
+    return (files(__package__) / name).read_text(encoding="utf-8")
 
 
-def _describe(spell: Speller, prompt: list[int], trace: list[int]) -> dict[str, Any]:
-    """What page.js reads. The script only looks things up in it, and knows nothing of the rule."""
-    ids = prompt + trace
-    tokens = list(zip(spell(ids), ids, strict=True))
+def _survivors(tokens: list[Token], events: Timeline, start: int = 0) -> list[Token]:
+    return [tokens[index] for index in range(start, len(tokens)) if events.erased_at[index] == len(tokens)]
+
+
+def _summary(tokenizer: "PreTrainedTokenizerBase", tokens: list[Token]) -> str:
+    """The end of a text, without its start and end tokens."""
+    bounds = (tokenizer.bos_token_id, tokenizer.eos_token_id)
+    text = "".join(token.text for token in tokens[-SUMMARY_TOKENS:] if token.id not in bounds).strip()
+    return f"… {text}" if len(tokens) > SUMMARY_TOKENS else text
+
+
+def _describe(tokens: list[Token], events: Timeline, markers: Markers) -> dict[str, Any]:
+    """What run.js reads. The scripts only look things up in it, and know nothing of the rule."""
     numbers = {token: number for number, token in enumerate(dict.fromkeys(tokens))}
-    kinds = dict(zip(spell.markers, ("call", "sep", "return"), strict=True))
-    events = timeline(ids, spell.markers)
+    kinds = dict(zip(markers, ("call", "sep", "return"), strict=True))
     depths: dict[int, int] = {}
     for call in events.calls:
         depths[call.start] = depths[call.parent.start] + 1 if call.parent else 0
     return {
-        "words": [[text, kinds.get(token)] for text, token in numbers],
+        "words": [[token.text, kinds.get(token.id)] for token in numbers],
         "tokens": [numbers[token] for token in tokens],
-        "promptLength": len(prompt),
         "erasedAt": [[index, sum(1 for _ in stretch)] for index, stretch in groupby(events.erased_at)],
         "calls": [[call.start, call.sep, call.ret, depths[call.start]] for call in events.calls],
     }

@@ -1,5 +1,6 @@
 """`pencil view`."""
 
+import html
 import json
 import re
 from pathlib import Path
@@ -11,8 +12,12 @@ from typer.testing import CliRunner
 
 from pencil_hf import enable_pencil
 from pencil_hf.cli import app
+from pencil_hf.core.output import UNFINISHED
 from pencil_hf.solving import Solver
+from pencil_hf.tasks import TASKS
 from pencil_hf.tasks.setting import Setting
+from pencil_hf.viewer.page import REFERENCE_TOKENS
+from pencil_hf.viewer.questions import question
 
 FORMULA = "p cnf 2 2\n1 2 0\n-1 0\n"
 
@@ -45,6 +50,10 @@ def embedded(path):
     return run, [run["words"][token][0].strip(" ") for token in run["tokens"]]
 
 
+def shown(path, name):
+    return html.unescape(re.search(f'id="{name}">(.*?)<', Path(path).read_text(encoding="utf-8"), re.DOTALL)[1])
+
+
 def test_an_untrained_model_departs_and_gives_no_answer(untrained):
     result = invoke("a.cnf", "--model", untrained, "--max-tokens", 9, "--json")
     assert json.loads(result.stdout) == {"file": "a.cnf", "output": "a.html"}
@@ -54,8 +63,11 @@ def test_an_untrained_model_departs_and_gives_no_answer(untrained):
     run, words = embedded("a.html")
     assert words == solver.tokenizer.convert_ids_to_tokens(own.prompt_ids + own.trace)
     assert run["reference"]["agreed"] == 0
-    assert [word.strip() for word in run["reference"]["instead"]] == solver.setting.completion(problem)[:40]
-    assert "No answer: the model used up" in Path("a.html").read_text(encoding="utf-8")
+    assert [word.strip() for word in run["reference"]["instead"]] == solver.setting.completion(problem)[
+        :REFERENCE_TOKENS
+    ]
+    assert shown("a.html", "answer") == "No answer"
+    assert shown("a.html", "note").startswith(f"The model {UNFINISHED[own.stop_reason]}.")
 
     # The same problem as a record: the model runs on its prompt.
     prompt, completion = solver.setting.prompt(problem)[1:], solver.setting.completion(problem)
@@ -68,7 +80,7 @@ def test_a_record_plays_as_written():
     assert invoke("a.jsonl").stdout == "Wrote a.html\n"
     run, words = embedded("a.html")
     assert " ".join(words) == "<|startoftext|> 6 x 7 [CALL] sum [SEP] 42 [RETURN] <|endoftext|>"
-    assert (run["calls"], "reference" in run) == ([[4, 6, 8, 0]], False)
+    assert (run["calls"], run["reference"]) == ([[4, 6, 8, 0]], None)
 
 
 @pytest.mark.parametrize("task", ["sat", "qbf", "puzzle"])
@@ -113,4 +125,29 @@ def test_errors_name_their_cause(untrained, arguments, cause):
 def test_the_bundled_model_is_the_default():
     invoke("a.cnf")
     assert embedded("a.html")[0]["reference"]["agreed"] is None
-    assert "answers satisfiable, and the exact check agrees" in Path("a.html").read_text(encoding="utf-8")
+    assert shown("a.html", "question") == "Is this formula of 2 variables and 2 clauses satisfiable?\n(x1 ∨ x2) ∧ (¬x1)"
+    assert shown("a.html", "answer").startswith("satisfiable")
+    assert "an exact check agrees" in shown("a.html", "note")
+
+
+def test_a_puzzle_shows_its_clues_and_its_grid():
+    categories = {"owner": ["Al", "Bo", "Cy"], "door": ["teal", "pink", "grey"]}
+    clues = [["at", "Bo", 1], ["at", "Cy", 2], ["same", "Bo", "grey"], ["same", "Al", "teal"]]
+    Path("p.json").write_text(json.dumps({"categories": categories, "clues": clues}))
+    invoke("p.json")
+    assert "#1 Bo is in house 1." in shown("p.html", "question")
+    assert "owner: Al (red), Bo (green), Cy (blue)" in shown("p.html", "question")
+    grid = {"owner": ["Bo", "Cy", "Al"], "door": ["grey", "pink", "teal"]}
+    assert shown("p.html", "answer") == TASKS["puzzle"].describe(grid)
+
+
+def test_a_question_holds_the_files_comments_and_names():
+    (path := Path("a.qdimacs")).write_bytes(
+        b"\xef\xbb\xbfc Who wins?\r\nc\r\np cnf 3 1\r\na 3 0\r\ne 1 0\r\n1 -3 0\r\n"
+    )
+    assert question(TASKS["qbf"].read(path), path).splitlines() == [
+        "Is this quantified formula of 2 variables and 1 clause true?",
+        "Who wins?",
+        "∀x3 ∃x1 (x1 ∨ ¬x3)",
+        "The model may see the variables renumbered from 1, in the order x3 x1.",
+    ]
