@@ -45,7 +45,7 @@ def evaluate(
     if not problems:
         raise ValueError("there are no problems to evaluate on")
     outcomes = []
-    with PartialState().split_between_processes(list(problems)) as share:
+    with PartialState(cpu=solver.model.device.type == "cpu").split_between_processes(list(problems)) as share:
         for start in range(0, len(share), BATCH):
             batch = share[start : start + BATCH]
             for problem, run in zip(batch, solver.run(batch, budget=budget, trace=True), strict=True):
@@ -65,7 +65,7 @@ def judge(setting: Setting, problem: Any, run: Run, words: list[str]) -> Outcome
         after = " ".join(expected[max(0, index - SHOWN_BEFORE) : index])
         wrong = {"token": index, "after": after, "expected": expected[index], "got": words[index]}
     return Outcome(
-        right=run.answer is not None and setting.problems.is_right(problem, run.answer),
+        right=run.is_right(setting, problem),
         finished=run.stop_reason == "end",
         # The paper's measure: agreeing positions of the whole text, prompt included, over the longer length.
         trace_rate=(prompt + sum(matches)) / (prompt + max(len(words), len(expected))) if expected else 0.0,

@@ -1,23 +1,41 @@
 """Runs a task's model on problems."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import parse_flag_from_env
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from .bundled import load_model
-from .core.generate import generate
 from .core.support import context_limit
+from .hf.enable import enable_pencil
 from .tasks.setting import Setting
 from .tasks.task import DEFAULT_BUDGET, Task
 
 
+def choose_device(name: str | torch.device | None = None) -> torch.device:
+    """The named device, once it is known to work. By default this process's CUDA GPU if there is one, else the CPU."""
+    has_gpu = torch.cuda.is_available() and not parse_flag_from_env("ACCELERATE_USE_CPU")
+    try:
+        device = torch.device(name or ("cuda" if has_gpu else "cpu"))
+        if device.type == "cuda" and device.index is None:
+            device = torch.device("cuda", max(0, int(os.environ.get("LOCAL_RANK", "0"))))
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ValueError(f"cannot use the device {name or 'cuda'}: {str(error).splitlines()[0][:200]}") from None
+    return device
+
+
 @dataclass
 class Run:
-    """One problem's run. `answer` is the model's own, unchecked, and `None` unless the run came to its end."""
+    """One problem's run. `answer` is the model's own, unchecked, and `None` unless the run came to its end.
+
+    `assignment` is its own too: the literals, in the problem's numbers, by which it calls a formula satisfiable.
+    """
 
     prompt_ids: list[int]
     trace: list[int] | None
@@ -25,6 +43,13 @@ class Run:
     stop_reason: str
     generated_tokens: int
     peak_context: int
+    assignment: list[int] | None = None
+
+    def is_right(self, setting: Setting, problem: Any) -> bool:
+        """The exact check of the answer, and of the assignment where the model gives one."""
+        if self.assignment is not None:
+            return problem.is_satisfied_by(self.assignment)
+        return self.answer is not None and setting.problems.is_right(problem, self.answer)
 
 
 @dataclass(eq=False)
@@ -38,8 +63,10 @@ class Solver:
     @classmethod
     def load(cls, source: str | Path, device: str | torch.device | None = None) -> "Solver":
         """Loads a folder, a model on the Hub, or a bundled model by its task's name; on the GPU if there is one."""
-        model = load_model(source).to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-        return cls(model, AutoTokenizer.from_pretrained(model.name_or_path), Setting.from_config(model.config))
+        model = load_model(source).to(choose_device(device))
+        setting, tokenizer = Setting.from_config(model.config), AutoTokenizer.from_pretrained(model.name_or_path)
+        enable_pencil(model, tokenizer)
+        return cls(model, tokenizer, setting)
 
     def check(self, task: Task, problem: Any) -> None:
         """Raises `ValueError` with the cause, unless the model can take this problem."""
@@ -57,8 +84,7 @@ class Solver:
             return []
         prompts = [self.tokenizer.convert_tokens_to_ids(self.setting.prompt(problem)) for problem in problems]
         inputs = self.tokenizer.pad({"input_ids": prompts}, padding_side="left", return_tensors="pt", verbose=False)
-        output = generate(
-            self.model,
+        output = self.model.generate(
             **inputs.to(self.model.device),
             pencil=True,
             do_sample=False,
@@ -80,6 +106,12 @@ class Solver:
                     stop_reason=stop_reason,
                     generated_tokens=output.generated_tokens[row],
                     peak_context=output.peak_context[row],
+                    assignment=self.setting.assignment(problem, words) if stop_reason == "end" else None,
                 )
             )
         return runs
+
+    def stream(self, problems: Sequence[Any], *, budget: int = DEFAULT_BUDGET) -> Iterator[Run]:
+        """Like `run`, but yields each run as soon as it and those before it have finished."""
+        for problem in problems:
+            yield from self.run([problem], budget=budget)

@@ -7,7 +7,8 @@ from typing import Annotated
 
 import typer
 
-from .options import AsJson, Seed, Sizes, parse_sizes
+from ..tasks.editions import EDITION
+from .options import AsJson, Edition, Seed, Sizes, parse_sizes
 
 
 def data(
@@ -24,6 +25,7 @@ def data(
     seed: Seed = 0,
     workers: Annotated[int | None, typer.Option(min=1, help="Processes. By default one for each core.")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Continue an interrupted run.")] = False,
+    edition: Edition = None,
     as_json: AsJson = False,
 ) -> None:
     """Write seeded problems with their prompts and traces."""
@@ -34,7 +36,7 @@ def data(
     from ..tasks.setting import Setting
 
     chosen = parse_sizes(sizes) if sizes else Setting(task).problems.paper_sizes
-    examples = Examples(Setting(task, style, mode, chosen[-1]), chosen, varied, test, seed)
+    examples = Examples(Setting(task, style, mode, chosen[-1], edition or EDITION), chosen, varied, test, seed)
     with Progress(console=Console(stderr=True), transient=True) as progress:
         bar = progress.add_task("Writing", total=count)
         write_examples(

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from ..tasks.task import DEFAULT_BUDGET
-from .options import AsJson, Budget, Seed, Sizes, hide_loading_bars, parse_sizes
+from .options import AsJson, Budget, Device, Seed, Sizes, hide_loading_bars, parse_sizes
 
 
 def evaluate(
@@ -19,6 +19,7 @@ def evaluate(
     varied: Annotated[bool, typer.Option("--varied", help="Draw from the wider distribution.")] = False,
     seed: Seed = 0,
     budget: Budget = DEFAULT_BUDGET,
+    device: Device = None,
     as_json: AsJson = False,
 ) -> None:
     """Measure accuracy, trace rate, tokens and context at each size, by default on fresh test problems."""
@@ -30,27 +31,33 @@ def evaluate(
     from rich.progress import Progress
 
     from .. import evaluation
-    from ..experiments.problems import problems_by_size
+    from ..experiments.problems import DEFAULT_COUNT, problems_by_size
     from ..solving import Solver
 
     hide_loading_bars()
-    state = PartialState()
-    solver = Solver.load(model, state.device)
+    solver = Solver.load(model, device)
+    state = PartialState(cpu=solver.model.device.type == "cpu")
     groups = problems_by_size(solver.setting, problems, parse_sizes(sizes) if sizes else None, count, varied, seed)
     for size, group in groups.items():
+        result = {"task": solver.setting.task, "size": size, "problems": len(group)}
+        result["too_few"] = not problems and len(group) < (count or DEFAULT_COUNT)
         with Progress(console=Console(stderr=True), transient=True, disable=not state.is_main_process) as progress:
             bar = progress.add_task(f"Size {size}", total=len(group) / state.num_processes)
-            result = evaluation.evaluate(solver, group, budget=budget, on_progress=partial(progress.advance, bar))
-        result = {"task": solver.setting.task, "size": size, **result}
+            if group:
+                result |= evaluation.evaluate(solver, group, budget=budget, on_progress=partial(progress.advance, bar))
         state.print(json.dumps(result) if as_json else _describe(result), flush=True)
 
 
 def _describe(result: dict[str, Any]) -> str:
+    if not result["problems"]:
+        return f"size {result['size']}: too few distinct problems to hold any out"
     text = (
         "size {size}: {accuracy:.1%} right of {problems} (95% interval {interval[0]:.1%} to {interval[1]:.1%}), "
         "{unfinished} unfinished, trace rate {trace_rate:.1%}, {mean_tokens:,.0f} tokens on average, "
         "peak context {peak_context:,}"
     ).format(**result)
+    if result["too_few"]:
+        text += "\n  this size has too few distinct problems to hold more out"
     if step := result["first_wrong_step"]:
         text += "\n  problem {problem}, token {token:,}: after {after!r} came {got!r}, not {expected!r}".format(**step)
     return text

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from ..experiments.recipes import RECIPES
-from .options import AsJson, hide_loading_bars, parse_sizes
+from .options import AsJson, Device, Edition, hide_loading_bars, parse_sizes
 
 Count = Annotated[int | None, typer.Option(min=1)]
 
@@ -27,10 +27,15 @@ def train(
     learning_rate: Annotated[float | None, typer.Option(min=0)] = None,
     seed: Annotated[int | None, typer.Option(min=0)] = None,
     start_from: Annotated[str | None, typer.Option(help="A model to continue from.")] = None,
+    search: Annotated[
+        int | None, typer.Option(min=0, help="Rows of each kind on which to look for weak spots.")
+    ] = None,
     data: Annotated[str | None, typer.Option(help="Train on this file of traces, not on fresh problems.")] = None,
     exclude: Annotated[list[Path] | None, typer.Option(help="A file of test problems to keep out.")] = None,
     workers: Annotated[int | None, typer.Option(min=0, help="Processes that make data. None on a CPU.")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Continue an interrupted run, exactly.")] = False,
+    edition: Edition = None,
+    device: Device = None,
     as_json: AsJson = False,
 ) -> None:
     """Train a small model on endless fresh problems, evaluating as it goes."""
@@ -41,6 +46,7 @@ def train(
     changes: dict[str, Any] = {
         **{"mode": mode, "steps": steps, "rows": rows, "layers": layers, "width": width, "context": context},
         **{"learning_rate": learning_rate, "seed": seed, "start_from": start_from, "data": data},
+        **{"search": search, "edition": edition},
     }
     if sizes:
         changes |= {"min_size": parse_sizes(sizes)[0], "max_size": parse_sizes(sizes)[-1]}
@@ -55,7 +61,9 @@ def train(
 
     hide_loading_bars()
     print(f"Training {chosen.steps:,} steps into {folder}", file=sys.stderr)
-    model = training.train(chosen, folder, resume=resume, exclude=exclude or (), workers=workers, on_evaluation=report)
+    model = training.train(
+        chosen, folder, resume=resume, exclude=exclude or (), workers=workers, device=device, on_evaluation=report
+    )
     if hasattr(model.config, "pencil_task"):
         print(f"Saved {folder}. Measure it with: pencil eval {folder}", file=sys.stderr)
     else:

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from .options import printable
+from .options import Device, printable
 
 if TYPE_CHECKING:
     from ..theory.turing import Run
 
 # Anything else is taken for a file name, so that a missing file is reported as one.
-ONE_LINE = re.compile(r"[\d-][\w-]*")
+ONE_LINE = re.compile(r"[\d-][\w\s-]*|(https?://|(www\.)?bbchallenge\.org/)\S+")
 SECONDS_BETWEEN_REPORTS = 5
 OUTCOMES = {
     "halt": "Halted in state {state}.",
@@ -25,19 +25,25 @@ OUTCOMES = {
 
 
 def turing(
-    machine: Annotated[str, typer.Argument(help="One line such as 1RB1LB_1LA1RZ, or a file: that, or Morphett's.")],
+    machine: Annotated[
+        str,
+        typer.Argument(help="1RB1LB_1LA1RZ, '1RB 1LB 1LA 1RH', a bbchallenge link, or a file: those, or Morphett's."),
+    ],
     tape: Annotated[str | None, typer.Option(help="The input. A space is a blank; the head starts after a *.")] = None,
     start: Annotated[str | None, typer.Option(help="The first state, if it is not A (one line) or 0.")] = None,
     max_steps: Annotated[int, typer.Option(min=1, help="Stop a machine that has not halted by then.")] = 100_000,
     save: Annotated[Path | None, typer.Option(help="A new folder for the model and its tokenizer.")] = None,
+    device: Device = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")] = False,
 ) -> None:
     """Compile a Turing machine to a transformer, and run it under the rule. Exits with 1 if it does not halt."""
     if save is not None and save.exists() and (not save.is_dir() or any(save.iterdir())):
         raise ValueError(f"{save} already exists. Name a new folder.")
 
+    from ..solving import choose_device
     from ..theory.turing import TuringTransformer, parse_machine, read_machine
 
+    place = choose_device(device)
     if ONE_LINE.fullmatch(machine.strip()) and not os.path.isfile(machine):  # noqa: PTH113 (Path raises on a long name)
         transformer = TuringTransformer(parse_machine(machine, tape=tape, start=start))
     else:
@@ -51,6 +57,11 @@ def turing(
     if save is not None:
         model.save_pretrained(save)
         transformer.tokenizer.save_pretrained(save)
+
+    try:
+        model.to(place)
+    except TypeError as error:  # the model is exact in float64, which Apple's GPUs lack
+        raise ValueError(f"cannot use the device {place}: {error}") from None
 
     reported = 0.0
     for run in transformer.progress(max_steps=max_steps):

@@ -23,8 +23,9 @@ def describe_run(model: PreTrainedModel, recipe: Recipe, setting: Setting, histo
     task, cost = setting.problems, history[-1]
     size = max(recipe.min_size, min(recipe.max_size, task.paper_sizes.start))
     example = draw(task, Random(0), size, varied=size < task.paper_sizes.start, test=True)
-    if torch.cuda.is_available():
-        time = f"{cost['seconds'] / 60:.0f} minutes on {torch.cuda.get_device_name()}"
+    if model.device.type != "cpu":
+        name = torch.cuda.get_device_name(model.device) if model.device.type == "cuda" else model.device.type
+        time = f"{cost['seconds'] / 60:.0f} minutes on {name}"
     else:
         time = f"{cost['cpu_seconds'] / 60:.0f} minutes of processor time"
     summary = (

@@ -2,20 +2,26 @@
 
 import glob
 import json
+import os
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass
-from multiprocessing import Pool
+from collections.abc import Callable, Generator
+from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
+from multiprocessing import parent_process
 from pathlib import Path
 from random import Random
 from signal import SIG_IGN, SIGINT, signal
 from tempfile import TemporaryDirectory
+from threading import Thread
 
 from ..tasks.setting import Setting
+from ..tasks.task import DEFAULT_BUDGET, TraceTooLongError
 from .problems import draw
 
 # Other settings can give some of the same lines, so resuming compares more than the last.
 LINES_COMPARED = 64
+LINES_AT_A_TIME = 16
 
 
 @dataclass(frozen=True)
@@ -30,15 +36,23 @@ class Examples:
 
     def line(self, index: int) -> bytes:
         rng, size = Random(f"data {self.seed} {index}"), self.sizes[index % len(self.sizes)]
-        problem = draw(self.setting.problems, rng, size, varied=rng.random() < self.varied, test=self.test)
+        varied, completion = rng.random() < self.varied, None
+        while completion is None:
+            problem = draw(self.setting.problems, rng, size, varied=varied, test=self.test)
+            with suppress(TraceTooLongError):  # which no run could follow to its end
+                completion = self.setting.completion(problem, DEFAULT_BUDGET)
         record = {
             "size": size,
             # The tokenizer adds the start token, and `tokenize_traces` the end token.
             "prompt": " ".join(self.setting.prompt(problem)[1:]),
-            "completion": " ".join(self.setting.completion(problem)[:-1]),
+            "completion": " ".join(completion[:-1]),
             "problem": json.dumps(problem.to_record()),  # as text, because Arrow's columns cannot mix types
+            **({"edition": self.setting.edition} if self.setting.edition > 1 else {}),
         }
         return json.dumps(record, ensure_ascii=False).encode() + b"\n"
+
+    def lines(self, indices: range) -> list[bytes]:
+        return list(map(self.line, indices))
 
 
 def write_examples(
@@ -56,14 +70,16 @@ def write_examples(
         raise ValueError(f"{output} already exists; choose another name")
     if lines.exists() and not resume:
         raise ValueError(f"{lines} already exists; pass --resume to continue it, or choose another name")
+    if lines.exists() and _is_first_edition(lines):
+        examples = replace(examples, setting=replace(examples.setting, edition=1))
     for size in examples.sizes:  # one that the task does not have fails here, before any file is made
         draw(examples.setting.problems, Random(0), size, varied=examples.varied == 1, test=examples.test)
 
     done, length = _finished_part(examples, lines, count) if lines.exists() else (0, 0)
     lines.parent.mkdir(parents=True, exist_ok=True)
-    with Pool(workers, signal, (SIGINT, SIG_IGN)) as pool, lines.open("ab") as file:
+    with closing(_in_parallel(examples, range(done, count), workers)) as made, lines.open("ab") as file:
         file.truncate(length)
-        for line in pool.imap(examples.line, range(done, count), chunksize=16):
+        for line in made:
             file.write(line)
             file.flush()
             on_progress(done := done + 1)
@@ -75,6 +91,40 @@ def write_examples(
             Dataset.from_json(glob.escape(str(lines)), cache_dir=scratch).save_to_disk(f"{scratch}/rows")
             Path(scratch, "rows").replace(output)
         lines.unlink()
+
+
+def _in_parallel(examples: Examples, indices: range, workers: int) -> Generator[bytes, None, None]:
+    """The lines in order. Only a few wait at a time, and a worker's death is an error."""
+    pool = ProcessPoolExecutor(workers, initializer=_serve_parent)
+    waiting: deque[Future[list[bytes]]] = deque()
+    try:
+        for start in range(0, len(indices), LINES_AT_A_TIME):
+            waiting.append(pool.submit(examples.lines, indices[start : start + LINES_AT_A_TIME]))
+            if len(waiting) > 4 * workers:
+                yield from waiting.popleft().result()
+        for future in waiting:
+            yield from future.result()
+    except BrokenExecutor:
+        raise ChildProcessError("a worker was killed. The rows so far are kept: pass --resume to continue") from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _serve_parent() -> None:
+    """A worker leaves Ctrl-C to its parent, and does not outlive it."""
+
+    def follow() -> None:
+        if parent := parent_process():
+            parent.join()
+            os._exit(1)
+
+    signal(SIGINT, SIG_IGN)
+    Thread(target=follow, daemon=True).start()
+
+
+def _is_first_edition(lines: Path) -> bool:
+    with lines.open("rb") as file:
+        return (first := file.readline()).endswith(b"\n") and b'"edition": ' not in first
 
 
 def _finished_part(examples: Examples, lines: Path, count: int) -> tuple[int, int]:

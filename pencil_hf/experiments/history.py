@@ -18,14 +18,30 @@ COSTS = ("step", "tokens", "seconds", "cpu_seconds")
 def read_history(folder: str | Path) -> list[dict[str, Any]]:
     """A model's history; empty if it has none."""
     path = Path(folder, HISTORY_FILE)
-    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+    return [_with_edition(json.loads(line)) for line in path.read_text().splitlines()] if path.exists() else []
 
 
-def continued(earlier: list[dict[str, Any]], entries: list[dict[str, Any]], command: str) -> list[dict[str, Any]]:
+def _with_edition(entry: dict[str, Any]) -> dict[str, Any]:
+    """An entry that names no edition is of the first, and today its command has to say so."""
+    if "edition" in entry:
+        return entry
+    command = entry["command"]
+    command = (
+        command + " --edition 1"
+        if command.startswith("pencil train")
+        else command.replace("), folder)", ", edition=1), folder)")
+    )
+    return entry | {"command": command, "edition": 1}
+
+
+def continued(
+    earlier: list[dict[str, Any]], entries: list[dict[str, Any]], command: str, edition: int
+) -> list[dict[str, Any]]:
     """The history of a model that started from another, whose costs are its costs too."""
     spent = earlier[-1] if earlier else dict.fromkeys(COSTS, 0)
     return earlier + [
-        entry | {key: entry[key] + spent[key] for key in COSTS} | {"command": command} for entry in entries
+        entry | {key: entry[key] + spent[key] for key in COSTS} | {"command": command, "edition": edition}
+        for entry in entries
     ]
 
 

@@ -3,6 +3,7 @@
 import zlib
 from collections import defaultdict
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -11,14 +12,14 @@ from ..tasks.setting import Setting
 from ..tasks.task import Task
 from .records import problem_of, read_records
 
-# One problem in so many, by a hash of its prompt, is kept for testing.
+# One problem in so many, by a hash of its fingerprint, is kept for testing.
 TEST_SHARE = 16
 ATTEMPTS = 10_000
+DEFAULT_COUNT = 100
 
 
-def fingerprint(task: Task, problem: Any) -> str:
-    """The same for problems that the stepwise model could not tell apart."""
-    return " ".join(task.styles["stepwise"].prompt(problem))
+class TooFewProblemsError(ValueError):
+    """The smallest sizes have only a handful of distinct problems."""
 
 
 def is_test(key: str) -> bool:
@@ -26,25 +27,45 @@ def is_test(key: str) -> bool:
     return zlib.crc32(key.encode()) % TEST_SHARE == 0
 
 
-def draw(task: Task, rng: Random, size: int, *, varied: bool, test: bool, excluded: Collection[str] = ()) -> Any:
-    """A problem from the test split or the training split whose fingerprint is not in `excluded`."""
+def draw(
+    task: Task,
+    rng: Random,
+    size: int,
+    *,
+    varied: bool | str,
+    test: bool,
+    excluded: Collection[str] = (),
+    past_limits: bool = False,
+) -> Any:
+    """A problem from the test split or the training split whose fingerprint is not in `excluded`.
+
+    `varied` is false for the paper's distribution, true for any other kind of problem, or the name of a kind.
+    """
+    make = task.kinds[varied] if isinstance(varied, str) else task.varied_problem if varied else task.paper_problem
     for _ in range(ATTEMPTS):
-        problem = (task.varied_problem if varied else task.paper_problem)(rng, size)
+        problem = make(rng, size)
         try:
-            key = fingerprint(task, problem)
+            if not past_limits:
+                task.styles["stepwise"].check(problem)
+            key = task.fingerprint(problem)
         except ValueError:
             if not varied:
                 raise
             continue  # the wider distribution sometimes overshoots the range
         if is_test(key) == test and key not in excluded:
             return problem
-    raise ValueError(f"cannot draw a {task.name} problem of size {size}: there are too few, or they are too large")
+    raise TooFewProblemsError(
+        f"cannot draw a {task.name} problem of size {size}: there are too few, or they are too large"
+    )
 
 
 def problems_by_size(
     setting: Setting, file: Path | None, sizes: range | None, count: int | None, varied: bool = False, seed: int = 0
 ) -> dict[int, list[Any]]:
-    """Up to `count` test problems of each size: a file's, or fresh ones. Refuses any beyond the setting's range."""
+    """Up to `count` test problems of each size: a file's, or fresh ones, as many as the size has.
+
+    Refuses any beyond the setting's range.
+    """
     task, groups = setting.problems, defaultdict(list)
 
     def in_range(problem: Any) -> Any:
@@ -60,11 +81,13 @@ def problems_by_size(
             groups[problem.size].append(problem)
     else:
         for size in sizes or [size for size in task.paper_sizes if size <= setting.max_size] or [setting.max_size]:
+            setting.check_size(size)
             rng = Random(f"test {seed} {size}")
             drawn: dict[str, Any] = {}  # No repeats: a shape with only one problem would otherwise crowd the sample.
-            for _ in range(count or 100):
-                problem = in_range(draw(task, rng, size, varied=varied, test=True, excluded=drawn))
-                drawn[fingerprint(task, problem)] = problem
+            with suppress(TooFewProblemsError):
+                for _ in range(count or DEFAULT_COUNT):
+                    problem = in_range(draw(task, rng, size, varied=varied, test=True, excluded=drawn))
+                    drawn[task.fingerprint(problem)] = problem
             groups[size] = list(drawn.values())
     if not groups:
         raise ValueError(f"{file} has no problems{' of these sizes' if sizes else ''}")

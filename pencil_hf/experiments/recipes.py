@@ -1,6 +1,10 @@
 """Named recipes: everything that decides a training run."""
 
 from dataclasses import dataclass
+from typing import Any
+
+from ..tasks.editions import EDITION
+from ..tasks.setting import Setting
 
 
 @dataclass(frozen=True)
@@ -16,6 +20,8 @@ class Recipe:
         architecture: `"gpt2"`, with seeded positions and Muon, or `"rotary"`, a GPT-NeoX with AdamW as in the paper.
         start_from: A model to continue from: a folder, or the name of a bundled one.
         data: A file of traces to train on, in place of fresh problems.
+        search: Rows of each kind of problem on which `start_from` is tried first. The kinds that slip come up more.
+        edition: The edition of the task.
     """
 
     task: str
@@ -38,10 +44,18 @@ class Recipe:
     start_from: str | None = None
     data: str | None = None
     seed: int = 0
+    search: int = 0
+    edition: int = EDITION
 
     def __post_init__(self) -> None:
         if self.width % (2 * self.heads):
             raise ValueError(f"the width must be a multiple of {2 * self.heads}, not {self.width}")
+        if self.search and (self.data or not self.start_from):
+            raise ValueError("the search for weak spots needs a model to start from, and fresh problems")
+
+    @property
+    def setting(self) -> Setting:
+        return Setting(self.task, self.style, self.mode, self.max_size, self.edition)
 
 
 def _paper(task: str, size: int, layers: int, width: int) -> Recipe:
@@ -52,6 +66,11 @@ def _paper(task: str, size: int, layers: int, width: int) -> Recipe:
     model = {"architecture": "rotary", "layers": layers, "width": width, "heads": width // 64, "context": 4096}
     data = {"style": "paper", "min_size": size, "max_size": size, "ramp": 0, "varied": 0, "window": 4096, "rows": 16}
     return Recipe(task, steps=25_000, learning_rate=1e-3, **model, **data)  # type: ignore[arg-type]
+
+
+def _further(task: str, start_from: str, size: int, **settings: Any) -> Recipe:
+    """A further round for a model that has learned the trace, on every kind and size of problem."""
+    return Recipe(task, start_from=start_from, min_size=1, max_size=size, ramp=0, largest=0.3, varied=0.88, **settings)
 
 
 RECIPES = {
@@ -69,6 +88,7 @@ RECIPES = {
         start_from="runs/sat",
         seed=1,
     ),
+    "sat-wide": _further("sat", "runs/sat-polish", 20, steps=2_400, learning_rate=1.2e-3, context=3072, seed=2),
     # SAT and QBF share their words and most of their steps.
     "qbf": Recipe(
         "qbf", steps=4_000, min_size=1, max_size=12, ramp=0, varied=0.7, learning_rate=1.2e-3, start_from="sat"
@@ -87,6 +107,9 @@ RECIPES = {
         start_from="runs/puzzle",
         seed=1,
     ),
+    "puzzle-wide": _further("puzzle", "runs/puzzle-polish", 6, steps=4_000, learning_rate=2e-3, context=4096, seed=2),
+    "qbf-paper": Recipe("qbf", steps=6000, style="paper", varied=0, layers=4, window=768, context=1024, ramp=0.5),
+    "sat-paper": Recipe("sat", steps=6000, style="paper", varied=0, layers=4, window=768, context=3072, ramp=0.9),
     "paper-sat": _paper("sat", size=10, layers=6, width=384),
     "paper-qbf": _paper("qbf", size=10, layers=6, width=384),
     "paper-puzzle": _paper("puzzle", size=5, layers=8, width=512),

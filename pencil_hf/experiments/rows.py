@@ -1,11 +1,12 @@
 """A recipe's rows for `Trainer`: made on demand, or read from a file."""
 
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from hashlib import sha256
+from math import inf
 from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple
@@ -15,30 +16,32 @@ from transformers import PreTrainedTokenizerBase
 
 from ..core.markers import CALL, RETURN, marker_ids
 from ..tasks.setting import Setting
+from ..tasks.task import TraceTooLongError
 from ..tasks.vocabulary import word_tokenizer, words_in
 from ..training.packing import UNSUPERVISED, cut_into_windows
-from .problems import draw, fingerprint, is_test
+from .problems import TooFewProblemsError, draw, is_test
 from .recipes import Recipe
 from .records import problem_of, read_problems, read_records, trace_of
 
 TEST_ROWS = 32
 ATTEMPTS = 1000
+# A row is one window of a trace, so writing out a longer one would take more time than learning from it.
+MAX_VARIED_TOKENS = 100_000
 
 
+@dataclass
 class FreshRows(torch.utils.data.Dataset):
-    """Row `i` is one window of a fresh problem, and depends only on the recipe and `i`, so resuming is exact."""
+    """Row `i` is one window of a fresh problem, and depends only on these fields and `i`, so resuming is exact."""
 
-    def __init__(
-        self,
-        recipe: Recipe,
-        setting: Setting,
-        tokenizer: PreTrainedTokenizerBase,
-        *,
-        test: bool = False,
-        excluded: Collection[str] = (),
-    ) -> None:
-        self.recipe, self.setting, self.test, self.excluded = recipe, setting, test, excluded
-        self.ids, self.markers = tokenizer.get_vocab(), marker_ids(tokenizer)
+    recipe: Recipe
+    setting: Setting
+    tokenizer: PreTrainedTokenizerBase
+    test: bool = False
+    excluded: Collection[str] = ()
+    shares: Mapping[str, float] | None = None  # of the kinds of varied problem; by default equal
+
+    def __post_init__(self) -> None:
+        self.ids, self.markers = self.tokenizer.get_vocab(), marker_ids(self.tokenizer)
         self.processes = int(os.environ.get("WORLD_SIZE", "1"))
 
     def __len__(self) -> int:
@@ -47,13 +50,23 @@ class FreshRows(torch.utils.data.Dataset):
     def __getitem__(self, index: int) -> dict[str, list[int]]:
         recipe, task = self.recipe, self.setting.problems
         rng = Random(f"{recipe.seed} {index}")
+        past_limits = recipe.style == "stepwise"  # the paper's style has no words past them
         for _ in range(ATTEMPTS):
             size = self._size(rng, progress=index / len(self))
-            varied = size < task.paper_sizes.start or rng.random() < recipe.varied
-            problem = draw(task, rng, size, varied=varied, test=self.test, excluded=self.excluded)
-            prompt = [self.ids[word] for word in self.setting.prompt(problem)]
-            completion = [self.ids[word] for word in self.setting.completion(problem)]
-            if row := self._window(rng, prompt, completion):
+            varied: bool | str = size < task.paper_sizes.start or rng.random() < recipe.varied
+            if varied and self.shares:
+                [varied] = rng.choices(list(self.shares), list(self.shares.values()))
+            try:
+                problem = draw(
+                    task, rng, size, varied=varied, test=self.test, excluded=self.excluded, past_limits=past_limits
+                )
+                words = self.setting.completion(problem, MAX_VARIED_TOKENS if varied and recipe.edition > 1 else inf)
+            except (TooFewProblemsError, TraceTooLongError):
+                if not varied:
+                    raise
+                continue
+            prompt = [self.ids[word] for word in self.setting.prompt(problem, past_limits=past_limits)]
+            if row := self._window(rng, prompt, [self.ids[word] for word in words]):
                 return row
         raise ValueError(f"a context of {recipe.context} tokens is too short for these problems")
 
@@ -93,11 +106,11 @@ class Material(NamedTuple):
 def fresh_material(recipe: Recipe, setting: Setting, exclude: Collection[Path]) -> Material:
     task, tokenizer = setting.problems, setting.new_tokenizer()
     # A size that the task does not have fails here, and not when the ramp gets there.
-    draw(task, Random(0), max(recipe.max_size, task.paper_sizes.start), varied=False, test=False)
+    task.styles["stepwise"].check(task.paper_problem(Random(0), max(recipe.max_size, task.paper_sizes.start)))
     excluded = set()
     for problem in (problem for file in exclude for problem in read_problems(file, task)):
         with suppress(ValueError):  # too large ever to be drawn
-            excluded.add(fingerprint(task, problem))
+            excluded.add(task.fingerprint(problem))
     test_rows = FreshRows(replace(recipe, steps=TEST_ROWS, rows=1, ramp=0), setting, tokenizer, test=True)
     return Material(
         tokenizer,
@@ -135,14 +148,22 @@ def saved_material(recipe: Recipe, setting: Setting) -> Material:
     return Material(tokenizer, train_rows, test_rows, _digest(texts), fits_setting=not new)
 
 
+def edition_of_data(path: Path, default: int) -> int:
+    """The edition in which `pencil data` wrote a file. Other people's traces have none."""
+    first = next(read_records(path, dict), {})
+    return first.get("edition", 1) if first.keys() >= {"size", "problem"} else default
+
+
 def _training_trace(setting: Setting, record: dict[str, Any]) -> dict[str, str]:
     """A line from `pencil data` says what problem it holds, so it can be checked against the recipe."""
     trace = trace_of(record)
     if record.keys() >= {"size", "problem"}:
+        if (edition := record.get("edition", 1)) != setting.edition:
+            raise ValueError(f"this trace is of edition {edition}, and the run of edition {setting.edition}")
         problem = problem_of(record, setting.problems)
         if trace["prompt"] != " ".join(setting.prompt(problem)[1:]):
             raise ValueError(f"the recipe is for {setting.task} in the {setting.style} style, and this trace is not")
-        if is_test(fingerprint(setting.problems, problem)):
+        if is_test(setting.problems.fingerprint(problem)):
             raise ValueError("a test problem, as from `pencil data --test`, which training must not see")
     return trace
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..core.markers import CALL, RETURN, SEP
 from ..core.rule import Markers, replay
-from . import TASKS
+from .editions import EDITION, EDITIONS
 from .task import DEFAULT_BUDGET, Style, Task, TraceTooLongError
 from .vocabulary import END, END_OF_PROMPT, START, word_tokenizer
 
@@ -31,15 +31,19 @@ class Setting:
         style: `"stepwise"` or `"paper"`.
         mode: `"pencil"`; `"cot"`, the same trace with nothing erased; or `"answer"`, only what survives.
         max_size: The largest problems that the model is trained on.
+        edition: Fixes the words, traces, limits and test problems; see `editions.py`.
     """
 
     task: str
     style: str = "stepwise"
     mode: str = "pencil"
     max_size: int = 10
+    edition: int = EDITION
 
     def __post_init__(self) -> None:
-        _choose("task", self.task, list(TASKS))
+        if self.edition not in EDITIONS:
+            raise ValueError(f"this version of pencil-hf knows editions 1 to {EDITION}, not {self.edition!r}")
+        _choose("task", self.task, list(EDITIONS[self.edition]))
         _choose("style", self.style, list(self.problems.styles))
         _choose("mode", self.mode, MODES)
 
@@ -47,14 +51,14 @@ class Setting:
     def from_config(cls, config: Any) -> "Setting":
         if not getattr(config, "pencil_task", None):
             raise ValueError("this model was not made by `pencil train`: its config names no task")
-        return cls(**config.pencil_task)
+        return cls(**{"edition": 1, **config.pencil_task})
 
     def to_config(self) -> dict[str, Any]:
         return asdict(self)
 
     @property
     def problems(self) -> Task:
-        return TASKS[self.task]
+        return EDITIONS[self.edition][self.task]
 
     @property
     def wording(self) -> Style:
@@ -63,13 +67,21 @@ class Setting:
     def new_tokenizer(self) -> "PreTrainedTokenizerBase":
         return word_tokenizer([PLAIN_RETURN, *self.wording.words])
 
-    def prompt(self, problem: Any) -> list[str]:
-        """The words of the prompt, from the start token to the end of the prompt."""
-        words = self.wording.prompt(problem)
-        if problem.size > self.max_size:
+    def check(self, problem: Any) -> None:
+        """Raises `ValueError`, giving the range, for a problem beyond it."""
+        self.wording.check(problem)
+        self.check_size(problem.size)
+
+    def check_size(self, size: int) -> None:
+        if size > self.max_size:
             unit = self.problems.unit
-            raise ValueError(f"too large: {problem.size} {unit}; the model takes up to {self.max_size} {unit}")
-        return [START, *words, END_OF_PROMPT]
+            raise ValueError(f"too large: {size} {unit}; the model takes up to {self.max_size} {unit}")
+
+    def prompt(self, problem: Any, *, past_limits: bool = False) -> list[str]:
+        """The words of the prompt, from the start token to the end of the prompt. Only training goes `past_limits`."""
+        if not past_limits:
+            self.check(problem)
+        return [START, *self.wording.prompt(problem), END_OF_PROMPT]
 
     def completion(self, problem: Any, limit: float = inf) -> list[str]:
         """The words that the solver writes after the prompt, the end token included."""
@@ -79,6 +91,12 @@ class Setting:
         if self.mode == "answer":
             words = replay([], words, WORD_MARKERS).context  # type: ignore[arg-type, assignment]
         return [*words, END]
+
+    def assignment(self, problem: Any, words: Sequence[str]) -> list[int] | None:
+        """The literals that come with the answer "satisfiable"; `None` for other answers, or if the style has none."""
+        if self.wording.assignment is None or self.answer(problem, words) is not True:
+            return None
+        return self.wording.assignment(problem, _bare(words))
 
     def reference(self, problem: Any, generated: int) -> list[str] | None:
         """The completion to compare a run of `generated` tokens with; `None` if it is too long to write out."""
@@ -91,7 +109,11 @@ class Setting:
         """The answer in the words that survive a finished run; `None` if it ended inside a call."""
         if words.count(CALL) > words.count(PLAIN_RETURN):
             return None
-        return self.wording.answer(problem, [word for word in words if word not in (END, PLAIN_RETURN)])
+        return self.wording.answer(problem, _bare(words))
+
+
+def _bare(words: Sequence[str]) -> list[str]:
+    return [word for word in words if word not in (END, PLAIN_RETURN)]
 
 
 def _choose(what: str, given: str, known: Sequence[str]) -> None:

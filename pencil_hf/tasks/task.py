@@ -6,8 +6,9 @@ from pathlib import Path
 from random import Random
 from typing import Any, Generic, TypeVar
 
+from .files import read_text
+
 Problem = TypeVar("Problem")
-MAX_FILE_BYTES = 1 << 20
 DEFAULT_BUDGET = 2_000_000  # tokens of thought for one problem
 
 
@@ -27,9 +28,11 @@ class Style(Generic[Problem]):
     Attributes:
         words: Every word that a prompt or a trace may hold, apart from the markers.
         limits: What the words can state, beyond the size.
-        prompt: States a problem. Raises `ValueError`, giving the range, if the words cannot.
+        prompt: States a problem.
         trace: Solves a problem in writing, markers included. Gives up with `TraceTooLongError` soon after a limit.
         answer: Reads the answer off the end of a finished run; `None` if there is none.
+        check: Raises `ValueError`, giving the range, for a problem past the limits.
+        assignment: Reads the literals that come with the answer "satisfiable", in a style that gives them.
     """
 
     words: Sequence[str]
@@ -37,6 +40,8 @@ class Style(Generic[Problem]):
     prompt: Callable[[Problem], list[str]]
     trace: Callable[[Problem, float], list[str]]
     answer: Callable[[Problem, Sequence[str]], Any]
+    check: Callable[[Problem], Any]
+    assignment: Callable[[Problem, Sequence[str]], list[int]] | None = None
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,8 @@ class Task(Generic[Problem]):
         unit: What a problem's size counts.
         paper_sizes: The sizes in the paper's tables.
         paper_problem: Draws from the paper's distribution.
-        varied_problem: Draws from a wider one, which covers what users bring.
+        kinds: Each draws one kind of problem. Together they cover what users bring, and go a little past the limits.
+        fingerprint: The same for problems that must stay on one side of the split into training and test.
         is_right: Checks an answer exactly.
         describe: An answer as people read it.
     """
@@ -61,18 +67,17 @@ class Task(Generic[Problem]):
     parse: Callable[[str], Problem]
     from_record: Callable[[Any], Problem]
     paper_problem: Callable[[Random, int], Problem]
-    varied_problem: Callable[[Random, int], Problem]
+    kinds: Mapping[str, Callable[[Random, int], Problem]]
+    fingerprint: Callable[[Problem], str]
     is_right: Callable[[Problem, Any], bool]
     describe: Callable[[Any], str]
+
+    def varied_problem(self, rng: Random, size: int) -> Problem:
+        """Draws a problem of any kind."""
+        kinds = list(self.kinds.values())
+        return (rng.choice(kinds) if len(kinds) > 1 else kinds[0])(rng, size)
 
     def read(self, path: Path) -> Problem:
         """The problem in a file. Raises `ValueError` with the line and the cause."""
         with path.open("rb") as file:
-            content = file.read(MAX_FILE_BYTES + 1)
-        if len(content) > MAX_FILE_BYTES:
-            raise ValueError(f"too large: the limit on a problem file is {MAX_FILE_BYTES:,} bytes")
-        try:
-            return self.parse(content.decode("utf-8-sig"))
-        except UnicodeDecodeError as error:
-            line = error.object.count(b"\n", 0, error.start) + 1
-            raise ValueError(f"line {line}: not UTF-8 text; save the file as UTF-8") from None
+            return self.parse(read_text(file, path.suffix))

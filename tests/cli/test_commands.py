@@ -19,8 +19,8 @@ from pencil_hf.tasks.setting import Setting
 PROBLEMS = Path(__file__).parents[2] / "examples" / "problems"
 
 
-def pencil(*arguments):
-    result = CliRunner().invoke(app, [*map(str, arguments), "--json"], catch_exceptions=False)
+def pencil(*arguments, input=None):
+    result = CliRunner().invoke(app, [*map(str, arguments), "--json"], input=input, catch_exceptions=False)
     return result, [json.loads(line) for line in result.stdout.splitlines()]
 
 
@@ -40,6 +40,40 @@ def test_solve_answers_each_kind_of_file_and_goes_on_past_a_bad_one(tmp_path):
     assert "No such file" in lines[2]["error"]
     assert lines[4]["answer"]["owner"] == ["Chloé", "Amir", "Dana", "Bo"]
     assert len(lines[0]["prompt_ids"]) < lines[0]["peak_context"] < lines[0]["generated_tokens"]
+
+
+@pytest.mark.parametrize(("name", "answer"), [("pigeons.cnf", False), ("game.qdimacs", True)])
+def test_a_problem_can_be_piped_in(name, answer):
+    result, [line] = pencil("solve", "-", input=(PROBLEMS / name).read_bytes())
+    assert (result.exit_code, line["file"], line["answer"]) == (0, "-", answer)
+
+
+@pytest.mark.parametrize(
+    ("text", "budget", "code", "lines"),
+    [
+        ("p cnf 1 2\n1 0\n-1 0\n", 1000, 20, ["s UNSATISFIABLE"]),
+        ("p cnf 1 2\n1 0\n-1 0\n", 3, 0, ["s UNKNOWN"]),
+        ("p cnf 2 1\na 1 0\ne 2 0\n1 2 0\n", 1000, 10, ["s cnf 1 2 1"]),
+        ("p cnf 1 2\n1 0\n", 1000, 1, []),
+    ],
+)
+def test_the_competitions_format(text, budget, code, lines):
+    result = CliRunner().invoke(app, ["solve", "--competition", "-", "--max-tokens", str(budget)], input=text)
+    assert (result.exit_code, [line for line in result.stdout.splitlines() if line[:2] != "c "]) == (code, lines)
+
+
+@pytest.mark.parametrize("machine", ["1RB 1LB 1LA 1RH", "https://bbchallenge.org/1RB1LB_1LA1RZ"])
+def test_a_spaced_machine_or_a_link_is_not_taken_for_a_file(machine):
+    assert pencil("turing", machine)[1][0]["steps"] == 6
+
+
+def test_a_size_with_too_few_problems_says_so(tmp_path):
+    tokenizer = (setting := Setting("sat")).new_tokenizer()
+    enable_pencil(model := small_gpt2(tokenizer, layers=1, width=8), tokenizer)
+    model.config.pencil_task = setting.to_config()
+    model.save_pretrained(tmp_path)
+    _, lines = pencil("eval", tmp_path, "--sizes", "3-4", "--count", 30, "--max-tokens", 1)
+    assert [(line["too_few"], 0 < line["problems"] < 30) for line in lines] == [(True, True), (False, False)]
 
 
 def test_an_unfinished_run_gives_no_answer():
@@ -71,6 +105,12 @@ def test_a_wrong_model_is_caught_by_the_check(tmp_path):
         (["train", "sat", "--sizes", "30"], "up to 20"),
         (["train", "sat", "--width", "50"], "width"),
         (["eval", "qbf", "--sizes", "15"], "too large"),
+        (["solve", "f.cnf", "--competition"], "no --json"),
+        (["solve", "f.cnf", "--device", "abacus"], "cannot use the device abacus"),
+        (["eval", "sat", "--device", "cuda:99"], "cannot use the device cuda:99"),
+        (["train", "sat", "--device", "meta"], "cannot use the device meta"),
+        (["turing", "1RZ---", "--device", "abacus"], "cannot use the device abacus"),
+        (["train", "sat", "--search", "5"], "needs a model to start from"),
     ],
 )
 def test_bad_arguments_get_one_line(arguments, cause, tmp_path, monkeypatch):

@@ -1,4 +1,7 @@
+import os
+import signal
 from dataclasses import replace
+from multiprocessing import active_children
 
 import pytest
 from datasets import Dataset, load_from_disk
@@ -37,9 +40,9 @@ def test_a_folder_tokenizes_to_the_ids_that_solving_uses(tmp_path):
 
 
 def test_a_size_that_the_task_lacks_leaves_no_file(tmp_path):
-    with pytest.raises(ValueError, match="3 to 5 houses"):
-        write_examples(replace(EXAMPLES, sizes=range(5, 7), varied=0), 4, tmp_path / "set.jsonl")
-    with pytest.raises(ValueError, match="3 to 5 houses"):
+    with pytest.raises(ValueError, match="3 to 6 houses"):
+        write_examples(replace(EXAMPLES, sizes=range(6, 8), varied=0), 4, tmp_path / "set.jsonl")
+    with pytest.raises(ValueError, match="3 to 6 houses"):
         write_examples(replace(EXAMPLES, sizes=range(2, 4), varied=0.99), 4, tmp_path / "set.jsonl")
     assert not any(tmp_path.iterdir())
 
@@ -63,3 +66,16 @@ def test_a_folder_interrupted_while_saving_resumes(tmp_path, monkeypatch):
         write_examples(EXAMPLES, 3, folder)
     write_examples(EXAMPLES, 3, folder, resume=True)
     assert len(read_problems(folder, EXAMPLES.setting.problems)) == 3
+
+
+def test_a_killed_worker_is_an_error_and_the_run_resumes(tmp_path):
+    def kill_a_worker(done):
+        if done == 1:
+            os.kill(next(child.pid for child in active_children() if child not in others), signal.SIGKILL)
+
+    examples, others = Examples(Setting("sat"), range(3, 4)), active_children()
+    with pytest.raises(ChildProcessError, match="--resume"):
+        write_examples(examples, 100_000, file := tmp_path / "set.jsonl", on_progress=kill_a_worker)
+    count = len(file.read_bytes().splitlines()) + 2
+    write_examples(examples, count, file, resume=True)
+    assert file.read_bytes().splitlines(keepends=True) == examples.lines(range(count))

@@ -3,7 +3,7 @@ from random import Random
 import pytest
 
 from pencil_hf.evaluation import evaluate, judge, wilson_interval
-from pencil_hf.experiments.problems import fingerprint, problems_by_size
+from pencil_hf.experiments.problems import problems_by_size
 from pencil_hf.solving import Run, Solver
 from pencil_hf.tasks.setting import Setting
 
@@ -52,4 +52,4 @@ def test_no_problems_make_no_runs():
 def test_fresh_test_problems_are_all_different():
     setting = Setting("puzzle")
     [puzzles] = problems_by_size(setting, None, range(5, 6), 20, varied=True).values()
-    assert len({fingerprint(setting.problems, puzzle) for puzzle in puzzles}) == 20
+    assert len({puzzle.fingerprint() for puzzle in puzzles}) == 20

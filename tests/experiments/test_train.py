@@ -1,15 +1,20 @@
 import json
+import os
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
+from transformers import TrainingArguments
 
+from pencil_hf import small_gpt2
 from pencil_hf.experiments.card import command_for
 from pencil_hf.experiments.data import Examples, write_examples
 from pencil_hf.experiments.recipes import RECIPES
-from pencil_hf.experiments.rows import saved_material
+from pencil_hf.experiments.rows import FreshRows, saved_material
 from pencil_hf.experiments.train import train
+from pencil_hf.experiments.warm_start import start_from
 from pencil_hf.solving import Solver
 from pencil_hf.tasks.setting import Setting
 
@@ -23,6 +28,14 @@ def interrupt_at(step):
             raise KeyboardInterrupt
 
     return on_evaluation
+
+
+@pytest.fixture(scope="module")
+def interrupted(tmp_path_factory):
+    """A run that stopped after two of its four steps, and the weights of an unbroken one."""
+    with pytest.raises(KeyboardInterrupt):
+        train(SAT, folder := tmp_path_factory.mktemp("broken"), on_evaluation=interrupt_at(3))
+    return folder, train(SAT, tmp_path_factory.mktemp("whole")).state_dict()
 
 
 def test_an_interrupted_run_resumes_to_the_same_weights(tmp_path):
@@ -48,6 +61,66 @@ def test_an_interrupted_run_resumes_to_the_same_weights(tmp_path):
     assert history[-1]["loss"] < history[0]["loss"]
     assert command_for(SAT) in (tmp_path / "whole" / "README.md").read_text()
     assert Solver.load(tmp_path / "whole").setting.max_size == 3
+
+
+@pytest.mark.parametrize(
+    ("pattern", "steps"),
+    [
+        ("checkpoint-2/trainer_state.json", [2, 3, 4]),
+        ("checkpoint-2/model.safetensors", [2, 3, 4]),
+        ("checkpoint-2/optimizer.pt", [2, 3, 4]),
+        ("recipe.json", [3, 4]),
+        ("**/recipe.json", [3, 4]),
+        ("data.sha256", [3, 4]),
+    ],
+)
+def test_a_half_written_file_does_not_cost_the_run(pattern, steps, interrupted, tmp_path):
+    broken, weights = interrupted
+    shutil.copytree(broken, folder := tmp_path / "run")
+    for file in folder.glob(pattern):
+        os.truncate(file, 20)
+    with pytest.raises(ValueError, match="not hold a run of this recipe"):
+        train(replace(SAT, steps=5), folder, resume=True)
+    seen = []
+    resumed = train(SAT, folder, resume=True, on_evaluation=lambda entry: seen.append(entry["step"]))
+    assert seen == steps
+    torch.testing.assert_close(resumed.state_dict(), weights, atol=0, rtol=0)
+
+
+def test_several_gpus_without_a_launcher_do_not_multiply_the_batch(interrupted, tmp_path, monkeypatch):
+    # What `TrainingArguments` finds on a machine with four.
+    monkeypatch.setattr(TrainingArguments, "n_gpu", property(lambda self: 4))
+    torch.testing.assert_close(train(SAT, tmp_path).state_dict(), interrupted[1], atol=0, rtol=0)
+
+
+def test_weights_are_carried_over_by_word(tmp_path):
+    old, new = (Setting("puzzle", edition=edition).new_tokenizer() for edition in (1, 2))
+    earlier, model = small_gpt2(old, layers=1, width=32, context=64), small_gpt2(new, layers=1, width=32, context=128)
+    earlier.save_pretrained(tmp_path)
+    old.save_pretrained(tmp_path)
+    start_from(model, new, str(tmp_path))
+    words = "two houses , colour : #1 red is in house 2 . #2 end [CALL] red {1,2}"
+    before, after = (m.eval()(**t(words, return_tensors="pt")).logits for m, t in ((earlier, old), (model, new)))
+    torch.testing.assert_close(
+        after[..., new.convert_tokens_to_ids(old.convert_ids_to_tokens(range(len(old))))], before
+    )
+    with pytest.raises(ValueError, match="layers or width differ"):
+        start_from(small_gpt2(new, layers=2, width=32), new, str(tmp_path))
+
+
+def test_the_kinds_that_slip_come_up_more(tmp_path):
+    train(replace(SAT, steps=1), tmp_path / "first")
+    train(replace(SAT, steps=1, start_from=str(tmp_path / "first"), search=1), tmp_path / "second")
+    spots = json.loads((tmp_path / "second" / "weak_spots.json").read_text())
+    assert spots.keys() == SAT.setting.problems.kinds.keys()
+    assert sorted(spots, key=lambda kind: spots[kind]["loss"]) == sorted(spots, key=lambda kind: spots[kind]["share"])
+    assert sum(spot["share"] for spot in spots.values()) == pytest.approx(1)
+    tokenizer = SAT.setting.new_tokenizer()
+    first, same, other = (
+        FreshRows(replace(SAT, varied=1), SAT.setting, tokenizer, shares=shares)[0]
+        for shares in ({"wide": 0, "parity": 1}, {"parity": 1}, {"wide": 1, "parity": 0})
+    )
+    assert first == same != other
 
 
 def test_the_papers_architecture_trains_on_a_file_in_other_words(tmp_path):

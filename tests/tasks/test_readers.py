@@ -1,5 +1,8 @@
+import bz2
 import contextlib
+import gzip
 import json
+import lzma
 import unicodedata
 
 import pytest
@@ -8,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pencil_hf.experiments.records import read_problems, read_traces
-from pencil_hf.tasks import TASKS, task_of_file
+from pencil_hf.tasks import TASKS, task_of_file, task_of_text
+from pencil_hf.tasks.files import MAX_FILE_BYTES
 from pencil_hf.tasks.formulas.formula import Formula
-from pencil_hf.tasks.task import MAX_FILE_BYTES
 
 QUICK = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 PUZZLE = {
@@ -45,9 +48,25 @@ def test_a_file_as_people_save_it_reads_as_the_clean_one(tmp_path, name, habit):
     expected = {
         "f.cnf": ((1, -3), (2, 3)),
         "f.qdimacs": ((1, -3), (2, 3)),
-        "f.json": (("at", 0, 26), ("same", 1, 6)),
+        "f.json": (("at", 0, 37), ("same", 1, 7)),
     }
     assert saved.clauses == expected[name] if isinstance(saved, Formula) else saved.clues == expected[name]
+
+
+@pytest.mark.parametrize(("suffix", "library"), [(".gz", gzip), (".XZ", lzma), (".bz2", bz2)])
+def test_a_compressed_file_reads_as_the_plain_one_under_the_same_limit(tmp_path, suffix, library):
+    for name, text in CLEAN.items():
+        assert read(tmp_path, name + suffix, packed := library.compress(text.encode())) == read(tmp_path, name, text)
+        for damaged in (packed[:-5], text, packed[:20] + bytes(20) + packed[40:]):
+            with pytest.raises(ValueError, match=f"not a whole {suffix.lower()} file"):
+                read(tmp_path, name + suffix, damaged)
+    with pytest.raises(ValueError, match="too large"):
+        read(tmp_path, "f.cnf" + suffix, library.compress(b"c" * (MAX_FILE_BYTES + 1)))
+
+
+def test_text_without_a_name_is_known_by_what_it_holds():
+    assert [task_of_text("\n" + text).name for text in CLEAN.values()] == ["sat", "qbf", "puzzle"]
+    assert task_of_text(CLEAN["f.cnf"], preferred="qbf").name == "qbf"
 
 
 def test_clues_may_spell_a_name_in_another_way(tmp_path):
@@ -85,7 +104,7 @@ def test_free_variables_are_outermost_existentials(tmp_path):
         ("f.json", '{"categories": {"a": ["x"]}, "clues": [["at", "x", 1]], "Clues": []}', "'clues' stands twice"),
         ("f.json", '{"categories": {"a": ["x"], "b": ["x"]}, "clues": [["at", "x", 1]]}', "clue 1: .*several"),
         ("f.json", '{"categories": {"a": ["x"]}, "clues": [["at", "x", 0]]}', "clue 1: there is no house 0"),
-        ("f.json", '{"categories": {"a": [1, 2, 3, 4, 5, 6]}, "clues": []}', "too large: 6 houses"),
+        ("f.json", '{"categories": {"a": [1, 2, 3, 4, 5, 6, 7]}, "clues": []}', "too large: 7 houses"),
     ],
     ids=lambda value: str(value)[:30],
 )

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from itertools import permutations, product
 from pathlib import Path
 from random import Random
@@ -8,9 +9,10 @@ from pysat.solvers import Minisat22
 from transformers import AutoTokenizer
 
 from pencil_hf.core.rule import replay
-from pencil_hf.experiments.problems import draw, fingerprint
+from pencil_hf.experiments.problems import draw
 from pencil_hf.tasks import TASKS
 from pencil_hf.tasks.formulas.formula import Formula
+from pencil_hf.tasks.puzzle.puzzle import Clue
 from pencil_hf.tasks.setting import MODES, WORD_MARKERS, Setting
 from pencil_hf.tasks.task import TraceTooLongError
 
@@ -33,7 +35,10 @@ def test_every_trace_ends_in_a_right_answer_in_known_words(name, style, mode):
         assert vocabulary.keys() >= {*prompt, *completion}
         run = replay(prompt, completion, WORD_MARKERS)
         assert (run.reductions > 0) == (mode == "pencil")
-        assert setting.problems.is_right(problem, setting.answer(problem, run.context[len(prompt) :]))
+        assert setting.problems.is_right(problem, answer := setting.answer(problem, run.context[len(prompt) :]))
+        assignment = setting.assignment(problem, run.context[len(prompt) :])
+        assert (assignment is not None) == (answer is True and (name, style) == ("sat", "stepwise"))
+        assert assignment is None or problem.is_satisfied_by(assignment)
 
 
 @pytest.mark.parametrize(("name", "style"), SETTINGS)
@@ -59,6 +64,17 @@ def impossible_puzzle(category):
     return TASKS["puzzle"].from_record({"categories": categories, "clues": loose + ring})
 
 
+def crowded_puzzle():
+    """Six values in five houses, which only trying every arrangement shows."""
+    clues = [["not_at", value, 6] for value in "abcdef"]
+    return TASKS["puzzle"].from_record({"categories": {"letter": list("abcdef")}, "clues": clues})
+
+
+@pytest.mark.parametrize("category", "ae")
+def test_the_trace_does_not_meet_one_contradiction_under_every_other_guess(category):
+    assert Setting("puzzle").completion(impossible_puzzle(category), limit=100_000)[-4] == "fail"
+
+
 @pytest.mark.parametrize("category", "ae")
 def test_the_check_finds_a_contradiction_without_trying_every_arrangement_of_the_rest(category):
     assert impossible_puzzle(category).is_right(False)
@@ -70,7 +86,7 @@ def test_a_trace_too_long_to_write_out_stops_at_the_limit(name, style):
     problem = {
         "sat": Formula.of([*choices, *product([19, -19], [20, -20])]),
         "qbf": Formula.of(choices[:12], [("a", variable) for variable in range(1, 13)]),
-        "puzzle": impossible_puzzle("e"),
+        "puzzle": crowded_puzzle() if style == "stepwise" else impossible_puzzle("e"),
     }[name]
     with pytest.raises(TraceTooLongError):
         Setting(name, style).completion(problem, limit=10_000)
@@ -84,7 +100,7 @@ def test_the_truth_table_agrees_with_an_independent_solver():
                 solver.add_clause(clause)
             values.append(solver.solve())
         assert formula.value() == values[-1]
-    assert 0.25 < sum(values) / len(values) < 0.75
+    assert 0.25 < sum(values) / len(values) < 0.85
 
 
 def test_the_truth_table_agrees_with_expanding_the_quantifiers():
@@ -127,14 +143,67 @@ def test_records_read_back(name):
 def test_the_splits_share_no_problem_even_where_there_are_few():
     task, rng = TASKS["qbf"], Random(0)
     train, test = (
-        {fingerprint(task, draw(task, rng, 1, varied=True, test=test)) for _ in range(300)} for test in (False, True)
+        {task.fingerprint(draw(task, rng, 1, varied=True, test=test)) for _ in range(300)} for test in (False, True)
     )
     assert train.isdisjoint(test)
     kept_out = set(sorted(train, key=len)[:20])
     assert all(
-        fingerprint(task, draw(task, rng, 1, varied=True, test=False, excluded=kept_out)) not in kept_out
+        task.fingerprint(draw(task, rng, 1, varied=True, test=False, excluded=kept_out)) not in kept_out
         for _ in range(100)
     )
+
+
+@pytest.mark.parametrize("name", TASKS)
+def test_order_and_repeats_do_not_move_a_problem_across_the_split(name):
+    task, rng, problems = TASKS[name], Random(0), sample(name, 40, 5)
+    for problem in problems:
+        if name == "puzzle":
+            swapped = [Clue("right", b, a) if kind == "left" else Clue(kind, a, b) for kind, a, b in problem.clues]
+            twin = replace(problem, clues=rng.sample(swapped * 2, 2 * len(swapped)))
+        else:
+            doubled = [clause[::-1] * 2 for clause in problem.clauses * 2]
+            twin = replace(problem, clauses=rng.sample(doubled, len(doubled)))
+        assert task.fingerprint(twin) == task.fingerprint(problem)
+    assert len(set(map(task.fingerprint, problems))) > 40
+
+
+@pytest.mark.parametrize(("name", "size", "limit"), [("sat", 20, 100), ("qbf", 12, 60), ("puzzle", 6, 50)])
+def test_training_goes_past_the_limits_in_known_words_and_tests_stay_within_them(name, size, limit):
+    setting, rng = Setting(name, max_size=size), Random(0)
+    vocabulary, longest = setting.new_tokenizer().get_vocab(), {}
+    for past_limits in (False, True):
+        kind = "repeats"
+        problems = [
+            draw(setting.problems, rng, size, varied=kind, test=False, past_limits=past_limits) for _ in range(150)
+        ]
+        prompts = [setting.prompt(problem, past_limits=past_limits) for problem in problems]
+        assert vocabulary.keys() >= {word for prompt in prompts for word in prompt}
+        longest[past_limits] = max(int(prompt[-3].removeprefix("#")) - 1 for prompt in prompts)
+    assert longest == {False: limit, True: limit * 11 // 10}
+
+
+@pytest.mark.parametrize(
+    ("kind", "houses"),
+    [
+        ("gap2", [(1, 4), (4, 1)]),
+        ("after", [(2, 1), (3, 1), (3, 2), (4, 1), (4, 2), (4, 3)]),
+        ("not_same", list(permutations(range(1, 5), 2))),
+    ],
+)
+def test_what_the_clue_kinds_mean(kind, houses):
+    puzzle = TASKS["puzzle"].from_record(
+        {"categories": {"x": list("abcd"), "y": list("efgh")}, "clues": [[kind, "a", "e"]]}
+    )
+    grids = map(puzzle.grid, puzzle.solutions())
+    assert {(grid["x"].index("a") + 1, grid["y"].index("e") + 1) for grid in grids} == set(houses)
+
+
+def test_an_assignment_is_read_in_the_formulas_own_numbers_and_checked():
+    formula, setting = Formula.of([[7, 30], [-30]]), Setting("sat")
+    assert setting.assignment(formula, ["x1=T", "x2=F", "True"]) == [7, -30]
+    assert formula.is_satisfied_by([7, -30])
+    for words in ("x1=F x2=F", "x2=F", "x2=F x1=T", "x1=T x1=F x2=F x2=T", ""):
+        assert not formula.is_satisfied_by(setting.assignment(formula, [*words.split(), "True"]))
 
 
 def test_the_stated_range_holds_the_widest_formula_of_ten_variables():

@@ -18,6 +18,26 @@ def test_one_line(text):
     assert outcome(parse_machine(text)) == (6, "Z", "1111")
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "1RB 1LB 1LA 1RZ",
+        "1RB1LB  1LA1RZ",
+        "1RB\t1LB\n1la 1rz\n",
+        "1RB 1LB_1LA ---",
+        "https://bbchallenge.org/1RB1LB_1LA1RZ&status=halt",
+        "bbchallenge.org/1RB1LB_1LA---?s=100",
+    ],
+)
+def test_the_notation_as_papers_and_links_spell_it(text):
+    assert parse_machine(text).rules == parse_machine("1RB1LB_1LA1RZ").rules
+
+
+def test_single_steps_are_grouped_by_the_symbols_that_they_write():
+    assert outcome(parse_machine("1RB 2LB 1RH 2LA 2RB 1LB"))[0] == 38
+    assert outcome(parse_machine("1RB 1RH 1LB 0RC 1LC 1LA"))[0] == 21
+
+
 def test_h_halts_unless_it_is_a_state():
     assert outcome(parse_machine("1RH---")) == (1, "H", "1")
     assert outcome(parse_machine("_".join(["1RH---"] * 7 + ["1RZ---"]))) == (2, "Z", "11")
@@ -56,6 +76,18 @@ def test_tape_head_and_start():
     ("text", "message"),
     [
         ("; nothing", "no machine"),
+        ("1RB 1LB 1LA", "3 steps are not 2 for each state"),
+        ("https://bbchallenge.org/7410754", "does not spell its machine out"),
+        *(
+            (text, "no format that can be read.*1RB1LB_1LA1RZ.*Morphett")
+            for text in (
+                "input: '1011'\nblank: ' '",
+                "name: Even\ninit: q0",
+                '{"states": []}',
+                "q0,0,q1,1,>",
+                "<?xml ?>",
+            )
+        ),
         ("1RB1LB_1LA1R", "Line 1: state B has 5 characters, but state A has 6"),
         ("1RB1L_1LA1R", "Line 1: expected up to 25 states"),
         ("\n1RB1LC_1LA1RZ", "Line 2: in '1LC', the step for state A and symbol 1, 'C' is not one of the states"),

@@ -5,7 +5,8 @@ from typing import Any
 from ..task import Task
 from .dimacs import parse_dimacs, parse_qdimacs
 from .formula import Formula
-from .generators import paper_qbf, paper_sat, varied_qbf, varied_sat
+from .generators import paper_qbf, paper_sat
+from .kinds import QBF_KINDS, SAT_KINDS
 from .paper import PAPER_QBF, PAPER_SAT
 from .stepwise import stepwise_style
 
@@ -25,11 +26,15 @@ SAT = Task(
     suffixes=(".cnf", ".dimacs"),
     unit="variables",
     paper_sizes=range(3, 11),
-    styles={"stepwise": stepwise_style(quantified=False, variables=20, clauses=100), "paper": PAPER_SAT},
+    styles={
+        "stepwise": stepwise_style(quantified=False, variables=20, clauses=100, assigns=True),
+        "paper": PAPER_SAT,
+    },
     parse=parse_dimacs,
     from_record=_unquantified,
     paper_problem=paper_sat,
-    varied_problem=varied_sat,
+    kinds=SAT_KINDS,
+    fingerprint=Formula.fingerprint,
     is_right=_is_right,
     describe=lambda answer: "satisfiable" if answer else "unsatisfiable",
 )
@@ -42,7 +47,8 @@ QBF = Task(
     parse=parse_qdimacs,
     from_record=Formula.from_record,
     paper_problem=paper_qbf,
-    varied_problem=varied_qbf,
+    kinds=QBF_KINDS,
+    fingerprint=Formula.fingerprint,
     is_right=_is_right,
     describe=lambda answer: "true" if answer else "false",
 )

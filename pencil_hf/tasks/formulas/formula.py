@@ -58,6 +58,18 @@ class Formula:
             tuple((kind, names[variable]) for kind, variable in prefix),
         )
 
+    def fingerprint(self) -> str:
+        """The same whatever the order of the clauses and their literals, and however often they are repeated."""
+        formula = self.renumbered()
+        clauses = sorted({tuple(sorted(set(clause))) for clause in formula.clauses})
+        return "".join(kind for kind, _ in formula.prefix) + ";".join(" ".join(map(str, clause)) for clause in clauses)
+
+    def is_satisfied_by(self, literals: Iterable[int]) -> bool:
+        """Whether these literals give each variable one value, and each clause a true literal."""
+        true = set(literals)
+        complete = sorted(map(abs, true)) == sorted(variable for _, variable in self.closed_prefix())
+        return complete and not any(map(true.isdisjoint, self.clauses))
+
     def value(self) -> bool:
         """Whether the formula is true (without a prefix: satisfiable), by its whole truth table."""
         formula = self.renumbered()

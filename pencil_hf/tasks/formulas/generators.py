@@ -8,18 +8,18 @@ from .formula import EXISTS, FOR_ALL, MAX_VARIABLES, Formula
 
 def paper_sat(rng: Random, size: int) -> Formula:
     """floor(4.3 n) clauses of three variables: by a coin, planted to be satisfiable, or random and unsatisfiable."""
-    _check_size(size, 3)
+    check_size(size, 3)
     count = 43 * size // 10
     if rng.random() < 0.5:
-        return Formula.of(_planted(rng, size, [3] * count))
-    while (formula := Formula.of(_clause(rng, size, 3) for _ in range(count))).value():
+        return Formula.of(planted(rng, size, [3] * count))
+    while (formula := Formula.of(random_clause(rng, size, 3) for _ in range(count))).value():
         pass
     return formula
 
 
 def paper_qbf(rng: Random, size: int) -> Formula:
     """Each existential is an AND or an OR of the universals before it; half the formulas are then broken."""
-    _check_size(size, 2)
+    check_size(size, 2)
     kinds = [FOR_ALL, EXISTS, *rng.choices([FOR_ALL, EXISTS], k=size - 2)]
     rng.shuffle(kinds)
     prefix = list(zip(kinds, rng.sample(range(1, size + 1), size), strict=True))
@@ -28,9 +28,9 @@ def paper_qbf(rng: Random, size: int) -> Formula:
     if rng.random() < 0.5:
         while Formula.of(clauses, prefix).value():
             clause = rng.choice(clauses)
-            clause[rng.randrange(len(clause))] = _signed(rng, rng.randint(1, size))
+            clause[rng.randrange(len(clause))] = signed(rng, rng.randint(1, size))
     for _ in range(rng.randint(0, 3)):
-        clauses.append(_tautology(rng, size) if rng.random() < 0.6 else _clause(rng, size, rng.randint(2, 3)))
+        clauses.append(_tautology(rng, size) if rng.random() < 0.6 else random_clause(rng, size, rng.randint(2, 3)))
     rng.shuffle(clauses)
     return Formula.of(clauses, prefix)
 
@@ -55,33 +55,33 @@ def varied_qbf(rng: Random, size: int) -> Formula:
     return _sparse(rng, Formula.of(clauses, prefix[rng.choice([0, 0, 0, 1, 2]) :]))
 
 
-def _check_size(size: int, least: int) -> None:
+def check_size(size: int, least: int) -> None:
     if not least <= size <= MAX_VARIABLES:
         raise ValueError(f"these formulas have from {least} up to {MAX_VARIABLES} variables, not {size}")
 
 
 def _varied_clauses(rng: Random, size: int, most: int) -> list[list[int]]:
-    _check_size(size, 1)
+    check_size(size, 1)
     kind = rng.random()
     if kind < 0.3 and size >= 3:  # near the threshold at which random 3-SAT is hardest
-        return [_clause(rng, size, 3) for _ in range(min(most, round(size * rng.uniform(3.8, 5.2))))]
+        return [random_clause(rng, size, 3) for _ in range(min(most, round(size * rng.uniform(3.8, 5.2))))]
     if kind < 0.38 and size >= 4:
         return _pigeonholes(rng, size)[:most]
     count = rng.randint(0, min(most, rng.choice([2, 4, 8, 16]) * size))
     if kind < 0.41:  # as long as prompts get
         count = rng.randint(0, 50)
-        return [[_signed(rng, rng.randint(1, size)) for _ in range(rng.randint(size, 5 * size))] for _ in range(count)]
+        return [[signed(rng, rng.randint(1, size)) for _ in range(rng.randint(size, 5 * size))] for _ in range(count)]
     widest = rng.choice([2, 3, 3, 4, 4, 5, 7, 10, size])
     narrowest = rng.choice([1, 1, 2, 2, 3, rng.randint(1, widest)])
     widths = [rng.randint(min(narrowest, widest), widest) for _ in range(count)]
     if kind < 0.55:
-        return _planted(rng, size, widths)
+        return planted(rng, size, widths)
     if kind < 0.7:
-        clauses = [[_signed(rng, rng.randint(1, size)) for _ in range(width)] for width in widths]
+        clauses = [[signed(rng, rng.randint(1, size)) for _ in range(width)] for width in widths]
     else:
-        clauses = [_clause(rng, size, width) for width in widths]
+        clauses = [random_clause(rng, size, width) for width in widths]
     if kind > 0.9:  # units falsify wide clauses, which are then read to their ends
-        clauses = [[literal] for literal in _clause(rng, size, rng.randint(1, size))] + clauses
+        clauses = [[literal] for literal in random_clause(rng, size, rng.randint(1, size))] + clauses
         units = [clause[0] for clause in clauses if len(clause) == 1]
         clauses = [c if len(c) == 1 else [-x if x in units and rng.random() < 0.9 else x for x in c] for c in clauses]
     if rng.random() < 0.06:
@@ -106,32 +106,32 @@ def _definitions(rng: Random, prefix: list[tuple[str, int]]) -> list[list[int]]:
             universals.append(variable)
             continue
         # An OR is an AND with every sign flipped.
-        output = _signed(rng, variable) if universals else variable
-        inputs = [_signed(rng, universal) for universal in universals]
+        output = signed(rng, variable) if universals else variable
+        inputs = [signed(rng, universal) for universal in universals]
         clauses += [[-output, literal] for literal in inputs] + [[*(-literal for literal in inputs), output]]
     return clauses
 
 
-def _planted(rng: Random, size: int, widths: list[int]) -> list[list[int]]:
-    solution = set(_clause(rng, size, size))
+def planted(rng: Random, size: int, widths: list[int]) -> list[list[int]]:
+    solution = set(random_clause(rng, size, size))
     clauses = []
     for width in widths:
-        while solution.isdisjoint(clause := _clause(rng, size, width)):
+        while solution.isdisjoint(clause := random_clause(rng, size, width)):
             pass
         clauses.append(clause)
     return clauses
 
 
 def _tautology(rng: Random, size: int) -> list[int]:
-    literal = _signed(rng, rng.randint(1, size))
-    return [literal, -literal, *_clause(rng, size, rng.randint(0, 1))]
+    literal = signed(rng, rng.randint(1, size))
+    return [literal, -literal, *random_clause(rng, size, rng.randint(0, 1))]
 
 
-def _clause(rng: Random, size: int, width: int) -> list[int]:
-    return [_signed(rng, variable) for variable in rng.sample(range(1, size + 1), min(width, size))]
+def random_clause(rng: Random, size: int, width: int) -> list[int]:
+    return [signed(rng, variable) for variable in rng.sample(range(1, size + 1), min(width, size))]
 
 
-def _signed(rng: Random, variable: int) -> int:
+def signed(rng: Random, variable: int) -> int:
     return variable if rng.random() < 0.5 else -variable
 
 

@@ -122,6 +122,7 @@ PAPER_SAT = Style(
     limits=f"{MAX_CLAUSES} clauses",
     prompt=lambda formula: _conjunction(_sayable(formula).clauses).split(),
     trace=_sat_trace,
+    check=_sayable,
     answer=read_verdict,
 )
 PAPER_QBF = Style(
@@ -133,5 +134,6 @@ PAPER_QBF = Style(
     limits=f"{MAX_CLAUSES} clauses",
     prompt=_qbf_prompt,
     trace=_qbf_trace,
+    check=_sayable,
     answer=read_verdict,
 )

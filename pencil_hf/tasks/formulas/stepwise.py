@@ -8,21 +8,26 @@ clauses in order, writing each literal and its value, up to a true literal or a 
 where `+` says that an open literal has been seen. A unit returns a fact, and a clause with nothing open a conflict.
 A `scan` goes once through the clauses; a `pick` goes through again and branches at the first that has two open
 literals, or finds them all true. With quantifiers the branch is on the outermost open variable, and a universal unit
-is a conflict.
+is a conflict. Without them, a call that succeeds returns a value for every variable, false where there is no fact:
+
+    x1=T x2=F x3=F True
 """
+
+from collections.abc import Sequence
 
 from ...core.markers import CALL, RETURN, SEP
 from ..task import Style, check_length
 from .formula import EXISTS, FOR_ALL, MAX_VARIABLES, Formula, read_verdict
 
-MAX_CLAUSES = 100
 MAX_LITERALS = 1000
+# Training goes past the stated limits.
+SAYABLE_CLAUSES, SAYABLE_LITERALS = 110, 1100
 # A reading is erased after this many clauses, so that the context holds little more than the prompt.
 STRETCH = 32
 
 LITERALS = {sign * v: f"{mark}x{v}" for v in range(1, MAX_VARIABLES + 1) for sign, mark in ((1, ""), (-1, "¬"))}
 FACTS = {literal: f"x{abs(literal)}={'T' if literal > 0 else 'F'}" for literal in LITERALS}
-NUMBERS = [f"#{number}" for number in range(1, MAX_CLAUSES + 2)]
+NUMBERS = [f"#{number}" for number in range(1, SAYABLE_CLAUSES + 2)]
 QUANTIFIERS = {FOR_ALL: "∀", EXISTS: "∃"}
 WORDS = [
     *"; end true false false+ open open+ unit conflict scan pick outermost True False".split(),
@@ -33,10 +38,10 @@ WORDS = [
 ]
 
 
-def stepwise_style(*, quantified: bool, variables: int, clauses: int) -> Style[Formula]:
-    """The style for formulas of up to so many variables and clauses."""
+def stepwise_style(*, quantified: bool, variables: int, clauses: int, assigns: bool = False) -> Style[Formula]:
+    """The style for formulas of up to so many variables and clauses. It `assigns` values in a true formula's answer."""
 
-    def state(formula: Formula) -> Formula:
+    def check(formula: Formula) -> None:
         formula = _canonical(formula)
         size, count, literals = len(formula.prefix), len(formula.clauses), sum(map(len, formula.clauses))
         if size > variables or count > clauses or literals > MAX_LITERALS:
@@ -44,15 +49,23 @@ def stepwise_style(*, quantified: bool, variables: int, clauses: int) -> Style[F
                 f"too large: {size:,} variables, {count:,} clauses and {literals:,} literals; the model takes "
                 f"up to {variables} variables, {clauses} clauses and {MAX_LITERALS:,} literals"
             )
-        return formula
 
     return Style(
         words=WORDS,
         limits=f"{clauses} clauses with {MAX_LITERALS:,} literals in all",
-        prompt=lambda formula: _prompt(state(formula), quantified),
-        trace=lambda formula, limit: _Solver(state(formula), quantified, limit).trace(),
+        check=check,
+        prompt=lambda formula: _prompt(_canonical(formula), quantified),
+        trace=lambda formula, limit: _Solver(_canonical(formula), quantified, assigns, limit).trace(),
         answer=read_verdict,
+        assignment=_read_assignment if assigns else None,
     )
+
+
+def _read_assignment(formula: Formula, words: Sequence[str]) -> list[int]:
+    """The facts before the verdict, as literals in the formula's own numbers. Any that is out of place is left out."""
+    variables = [variable for _, variable in formula.closed_prefix()]
+    stated = zip(variables, words[-len(variables) - 1 : -1], strict=False)
+    return [sign * old for new, (old, word) in enumerate(stated, 1) for sign in (1, -1) if word == FACTS[sign * new]]
 
 
 def _canonical(formula: Formula) -> Formula:
@@ -69,10 +82,11 @@ def _prompt(formula: Formula, quantified: bool) -> list[str]:
 
 
 class _Solver:
-    def __init__(self, formula: Formula, quantified: bool, limit: float) -> None:
+    def __init__(self, formula: Formula, quantified: bool, assigns: bool, limit: float) -> None:
         self.clauses = formula.clauses
         self.kinds = {variable: kind for kind, variable in formula.prefix}
-        self.quantified, self.limit = quantified, limit
+        self.quantified, self.assigns, self.limit = quantified, assigns, limit
+        self.assignment: list[str] = []
         self.words: list[str] = []
 
     def trace(self) -> list[str]:
@@ -91,7 +105,9 @@ class _Solver:
                 break
             facts.add(-outcome)
             self.words.append(FACTS[-outcome])
-        self.words += [SEP, str(outcome), RETURN]
+        if outcome and self.assigns and not self.assignment:
+            self.assignment = [FACTS[variable if variable in facts else -variable] for variable in self.kinds]
+        self.words += [SEP, *self.assignment, str(outcome), RETURN]
         return outcome
 
     def _propagate(self, facts: set[int]) -> bool | int:

@@ -3,7 +3,8 @@
 from typing import Any
 
 from ..task import Task
-from .generators import paper_puzzle, varied_puzzle
+from .generators import paper_puzzle
+from .kinds import KINDS
 from .paper import PAPER
 from .puzzle import Puzzle
 from .reader import parse_puzzle, puzzle_from_record
@@ -30,7 +31,8 @@ PUZZLE = Task(
     parse=parse_puzzle,
     from_record=puzzle_from_record,
     paper_problem=paper_puzzle,
-    varied_problem=varied_puzzle,
+    kinds=KINDS,
+    fingerprint=Puzzle.fingerprint,
     is_right=Puzzle.is_right,
     describe=_describe,
 )

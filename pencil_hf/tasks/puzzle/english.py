@@ -1,18 +1,21 @@
 """The words in which a model reads any puzzle. A puzzle's own names are mapped to these by position."""
 
-from .puzzle import MAX_CLUES, MAX_SIZE, Puzzle
+from collections.abc import Iterable
+
+from .puzzle import MAX_CLUES, MAX_SIZE, SAYABLE_CLUES, Puzzle
 
 CATEGORIES = {
-    "colour": ["red", "green", "blue", "white", "yellow"],
-    "nationality": ["Brit", "Dane", "German", "Norwegian", "Swede"],
-    "pet": ["fish", "bird", "cat", "dog", "horse"],
-    "drink": ["tea", "coffee", "milk", "beer", "water"],
-    "sport": ["chess", "golf", "polo", "rugby", "tennis"],
+    "colour": ["red", "green", "blue", "white", "yellow", "purple"],
+    "nationality": ["Brit", "Dane", "German", "Norwegian", "Swede", "Finn"],
+    "pet": ["fish", "bird", "cat", "dog", "horse", "rabbit"],
+    "drink": ["tea", "coffee", "milk", "beer", "water", "juice"],
+    "sport": ["chess", "golf", "polo", "rugby", "tennis", "hockey"],
+    "job": ["baker", "doctor", "farmer", "lawyer", "pilot", "teacher"],
 }
 DIGITS = [str(number) for number in range(1, MAX_SIZE + 1)]
 ITEMS = [*(value for values in CATEGORIES.values() for value in values), *DIGITS]
-COUNTS = ["one", "two", "three", "four", "five"]
-NUMBERS = [f"#{number}" for number in range(1, MAX_CLUES + 2)]
+COUNTS = ["one", "two", "three", "four", "five", "six"]
+NUMBERS = [f"#{number}" for number in range(1, SAYABLE_CLUES + 2)]
 LIMITS = f"{MAX_CLUES} clues"
 PHRASES = {
     "same": "housed with",
@@ -23,15 +26,24 @@ PHRASES = {
     "gap1": "next-but-one to",
     "at": "in house",
     "not_at": "outside house",
+    "gap2": "next-but-two to",
+    "after": "somewhere after",
+    "not_same": "apart from",
 }
-WORDS = [
-    *CATEGORIES,
-    *ITEMS,
-    *COUNTS,
-    *NUMBERS,
-    *" ".join(PHRASES.values()).split(),
-    *"houses , : is . end".split(),
-]
+
+
+def words(size: int = MAX_SIZE, clues: int = SAYABLE_CLUES, kinds: Iterable[str] = PHRASES) -> list[str]:
+    """The words for puzzles of up to this size, with so many clues of these kinds."""
+    categories = list(CATEGORIES)[:size]
+    return [
+        *categories,
+        *(value for name in categories for value in CATEGORIES[name][:size]),
+        *DIGITS[:size],
+        *COUNTS[:size],
+        *NUMBERS[: clues + 1],
+        *" ".join(PHRASES[kind] for kind in kinds).split(),
+        *"houses , : is . end".split(),
+    ]
 
 
 def state(puzzle: Puzzle) -> list[str]:

@@ -12,30 +12,36 @@ def paper_puzzle(rng: Random, size: int) -> Puzzle:
     """n houses and n categories; clues of the paper's three kinds, a few of them spare; one solution."""
     if not 3 <= size <= MAX_SIZE:
         raise ValueError(f"the paper's puzzles have 3 to {MAX_SIZE} houses, not {size}")
-    return _Author(rng, size, size, ["same", "left", "right"]).write(pruned=0.4)
+    return Author(rng, size, size, ["same", "left", "right"]).write(pruned=0.4)
 
 
-def varied_puzzle(rng: Random, size: int) -> Puzzle:
-    """Any shape and all kinds of clue. Some have spare clues, several solutions, or none."""
+def any_shape(rng: Random, size: int) -> list[int]:
+    """Numbers of houses and of categories, of which the larger is `size`."""
     if not 1 <= size <= MAX_SIZE:
         raise ValueError(f"puzzles have 1 to {MAX_SIZE} houses and categories, not {size}")
     shape = [size, size if rng.random() < 0.5 else rng.randint(1, size)]
     rng.shuffle(shape)
-    kinds = ["at", *["same"] * rng.randint(1, 5), *rng.choices(list(RELATIONS), k=10)]
-    author = _Author(rng, shape[0], shape[1], kinds)
+    return shape
+
+
+def varied_puzzle(rng: Random, size: int, relations: Sequence[str] = tuple(RELATIONS), most: int = MAX_CLUES) -> Puzzle:
+    """Any shape and all kinds of clue. Some have spare clues, several solutions, or none."""
+    shape = any_shape(rng, size)
+    kinds = ["at", *["same"] * rng.randint(1, 5), *rng.choices(relations, k=10)]
+    author = Author(rng, shape[0], shape[1], kinds)
     puzzle = author.write(pruned=rng.choice([0.0, 0.5, 1.0]))
     clues, twist = list(puzzle.clues), rng.random()
     if twist < 0.1:
-        clues += [author.true_clue() for _ in range(rng.randint(1, MAX_CLUES // 2))]
+        clues += [author.true_clue() for _ in range(rng.randint(1, most // 2))]
     elif twist < 0.17:
         clues.append(author.any_clue())
     elif twist < 0.25:
         del clues[: rng.randint(1, 3)]
     rng.shuffle(clues)
-    return Puzzle(puzzle.categories, tuple(clues[:MAX_CLUES]))
+    return Puzzle(puzzle.categories, tuple(clues[:most]))
 
 
-class _Author:
+class Author:
     """Draws a solution, and writes clues about it."""
 
     def __init__(self, rng: Random, houses: int, categories: int, kinds: Sequence[str]) -> None:
@@ -46,9 +52,9 @@ class _Author:
         for group in self.blank.groups:
             self.places[group.start : group.stop] = rng.sample(range(houses), houses)
 
-    def write(self, pruned: float) -> Puzzle:
+    def write(self, pruned: float, start: Sequence[Clue] = ()) -> Puzzle:
         """Adds clues until one solution is left, then drops about the share `pruned` of those that are spare."""
-        clues: list[Clue] = []
+        clues = list(start)
         while rival := self._rival(clues):
             while (clue := self.true_clue()).holds(rival):
                 pass

@@ -11,10 +11,20 @@ from ...core.markers import CALL, RETURN, SEP
 from ..task import Style, check_length
 from . import english
 from .english import DIGITS, ITEMS, NUMBERS, PHRASES
-from .puzzle import FIRST_GIVEN_SECOND, FIRST_HOUSE, SECOND_GIVEN_FIRST, Clue, Puzzle, houses_in, is_settled
+from .puzzle import (
+    FIRST_GIVEN_SECOND,
+    FIRST_HOUSE,
+    SECOND_GIVEN_FIRST,
+    Clue,
+    Puzzle,
+    check_range,
+    houses_in,
+    is_settled,
+)
 
-OWN_WORDS = """Table House may be nothing Open clues Apply Clue says Remove from since it settled elsewhere cannot
+_TEXT = """Table House may be nothing Open clues Apply Clue says Remove from since it settled elsewhere cannot
     stay there Put only fits here was now No change holds Contradiction Branch on Try Solution Fail"""
+OWN_WORDS = ["\n", *_TEXT.split()]
 
 Cell = tuple[int, str]
 
@@ -145,9 +155,10 @@ def _answer(puzzle: Puzzle, words: Sequence[str]) -> Any:
 
 
 PAPER = Style(
-    words=[*english.WORDS, "\n", *OWN_WORDS.split()],
+    words=[*english.words(), *OWN_WORDS],
     limits=english.LIMITS,
     prompt=english.state,
     trace=lambda puzzle, limit: _Solver(puzzle, limit).trace(),
     answer=_answer,
+    check=check_range,
 )

@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-MAX_SIZE = 5
-MAX_CLUES = 40
+MAX_SIZE = 6
+MAX_CLUES = 50
+SAYABLE_CLUES = 55  # training goes past the stated limit
 
 # Whether a clue holds when its two sides are in houses `a` and `b`.
 RELATIONS: dict[str, Callable[[int, int], bool]] = {
@@ -17,7 +18,12 @@ RELATIONS: dict[str, Callable[[int, int], bool]] = {
     "gap1": lambda a, b: abs(a - b) == 2,
     "at": lambda a, b: a == b,
     "not_at": lambda a, b: a != b,
+    "gap2": lambda a, b: abs(a - b) == 3,
+    "after": lambda a, b: a > b,
+    "not_same": lambda a, b: a != b,
 }
+# The same clue with its sides swapped. The kinds that are not here are their own converses.
+CONVERSES = {"left": "right", "right": "left", "before": "after", "after": "before"}
 ABOUT_A_HOUSE = ("at", "not_at")
 
 # An item is one value of one category: `MAX_SIZE * category + value`. The houses follow, as items that never move.
@@ -90,6 +96,11 @@ class Puzzle:
         clues = [[kind, names[first], names[second]] for kind, first, second in self.clues]
         return {"size": self.size, "categories": self.categories, "clues": clues}
 
+    def fingerprint(self) -> str:
+        """The same whatever the names, the order of the clues and of their sides, and any repeats."""
+        clues = {min((a, b, kind), (b, a, CONVERSES.get(kind, kind))) for kind, a, b in self.clues}
+        return f"{self.houses}x{len(self.categories)} {sorted(clues)}"
+
     def open_domains(self) -> list[int]:
         return [(1 << self.houses) - 1] * FIRST_HOUSE + [1 << house for house in range(MAX_SIZE)]
 
@@ -141,6 +152,16 @@ class Puzzle:
                     stack.append(([*domains[:item], 1 << house, *domains[item + 1 :]], item))
             else:
                 yield [domain.bit_length() - 1 for domain in domains]
+
+
+def check_range(puzzle: Puzzle, clues: int | None = None, *, size: int = MAX_SIZE, most: int = MAX_CLUES) -> None:
+    """Refuses a puzzle that is too large. `clues` gives their number, for one whose clues have not been read yet."""
+    clues = len(puzzle.clues) if clues is None else clues
+    if puzzle.size > size or clues > most:
+        raise ValueError(
+            f"too large: {puzzle.houses} houses, {len(puzzle.categories)} categories and {clues} clues; "
+            f"the limit is {size} houses, {size} categories and {most} clues"
+        )
 
 
 def _narrow(domains: list[int], arcs: list[tuple[int, int, list[int], list[int]]], groups: list[range]) -> bool:

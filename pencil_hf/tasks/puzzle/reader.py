@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterable
 from typing import Any
 
-from .puzzle import ABOUT_A_HOUSE, FIRST_HOUSE, MAX_CLUES, MAX_SIZE, RELATIONS, Clue, Puzzle
+from .puzzle import ABOUT_A_HOUSE, FIRST_HOUSE, RELATIONS, Clue, Puzzle, check_range
 
 
 def parse_puzzle(text: str) -> Puzzle:
@@ -30,11 +30,7 @@ def puzzle_from_record(record: Any) -> Puzzle:
         if len({_plain(value) for value in values}) < len(values):
             raise ValueError(f"category {name!r} has a value twice")
     blank = Puzzle(categories, ())
-    if blank.size > MAX_SIZE or len(clues) > MAX_CLUES:
-        raise ValueError(
-            f"too large: {blank.houses} houses, {len(categories)} categories and {len(clues)} clues; "
-            f"the limit is {MAX_SIZE} houses, {MAX_SIZE} categories and {MAX_CLUES} clues"
-        )
+    check_range(blank, len(clues))
     if any(len(values) != blank.houses for values in categories.values()):
         counts = ", ".join(f"{name!r} has {len(values)}" for name, values in categories.items())
         raise ValueError(f"every category needs one value for each house, but {counts}")

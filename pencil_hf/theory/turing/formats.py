@@ -1,8 +1,9 @@
-"""Readers for the one-line busy-beaver notation and for Morphett's format."""
+"""Readers for the one-line busy-beaver notation, joined or spaced, and for Morphett's format."""
 
 import re
 from pathlib import Path
 from string import ascii_uppercase, digits
+from urllib.parse import unquote
 
 from .machine import HEAD_MARK, MOVES, Machine, Step, check_size
 
@@ -13,6 +14,13 @@ MORPHETT_BLANK = "_"
 MORPHETT_MOVES = {"l": -1, ANY: 0, "r": 1}
 NO_RULE = "halt-no-rule"
 TAPE_COMMENT = re.compile(r";.*\$INITIAL_TAPE:(.*)", re.IGNORECASE)
+LINK = re.compile(r"(?:https?://)?(?:www\.)?bbchallenge\.org/([^/?&#]*).*", re.IGNORECASE)
+# One or more steps of the busy-beaver notation, right or wrong. No word of a Morphett rule but a state can look so.
+STEPS = re.compile(r"(?:\d[A-Z]{2}|---)[\w-]*", re.IGNORECASE)
+FORMATS = (
+    "The formats are the busy-beaver notation (1RB1LB_1LA1RZ, or 1RB 1LB 1LA 1RH, or a bbchallenge.org link that "
+    "holds it) and Morphett's (a rule a line, as in: 0 _ 1 r halt)."
+)
 
 
 def read_machine(path: str | Path, *, tape: str | None = None, start: str | None = None) -> Machine:
@@ -30,10 +38,11 @@ def read_machine(path: str | Path, *, tape: str | None = None, start: str | None
 
 
 def parse_machine(text: str, *, tape: str | None = None, start: str | None = None) -> Machine:
-    """Reads a machine in either format. A malformed one raises `ValueError` with its line and the cause.
+    """Reads a machine in any of the formats. A malformed one raises `ValueError` with its line and the cause.
 
     Args:
-        text: One word such as `1RB1LB_1LA1RZ`, or lines of `state read write direction state`. `;` opens a comment.
+        text: `1RB1LB_1LA1RZ`, `1RB 1LB 1LA 1RH` or a bbchallenge.org link, which is read and never fetched; or lines
+            of `state read write direction state`. `;` opens a comment.
         tape: The input, in place of the one in a `; $INITIAL_TAPE:` comment.
         start: The first state, if it is not `A` (one-line notation) or `0` (Morphett's format).
     """
@@ -44,12 +53,44 @@ def parse_machine(text: str, *, tape: str | None = None, start: str | None = Non
     if tape is None:
         tape = found[1].strip() if (found := TAPE_COMMENT.search(text)) else ""
     (number, words), *others = lines.items()
-    if not others and len(words) == 1:
-        machine = Machine(_one_line_rules(words[0].upper(), number), (start or "A").upper(), "0", tape)
+    if not others and len(words) == 1 and (link := LINK.fullmatch(words[0])):
+        lines = {number: (words := unquote(link[1]).split())}
+        if not words or not STEPS.match(words[0]):
+            raise ValueError(
+                f"Line {number}: the link does not spell its machine out, and nothing is fetched. {FORMATS}"
+            )
+    if all(STEPS.match(word) for word in words[:2]):
+        rules = _one_line_rules(_joined(list(lines.values()), number), number)
+        machine = Machine(rules, (start or "A").upper(), "0", tape)
+    elif not _is_near_morphett(words):
+        raise ValueError(f"Line {number}: this is no format that can be read. {FORMATS}")
     else:
         machine = Machine(_morphett_rules(lines, tape, start or "0"), start or "0", MORPHETT_BLANK, tape)
     machine.load()  # refuses a tape that the machine cannot read
     return machine
+
+
+def _is_near_morphett(words: list[str]) -> bool:
+    """Whether a line is meant as a Morphett rule, though it may have a mistake."""
+    return len(words) in (4, 5, 6) and len(words[1]) == 1 and words[1] not in "=:"
+
+
+def _joined(lines: list[list[str]], line: int) -> str:
+    """The notation with its steps joined, and `_` between its states.
+
+    A line is a state, and so is a word of several steps. One line of single steps is cut by the symbols that it writes.
+    """
+    words = [word.upper() for words in lines for word in words]
+    if len(lines) > 1:
+        return "_".join("".join(words).upper().strip("_") for words in lines)
+    if "_" in (text := "".join(words)):
+        return text
+    if any(len(word) != 3 for word in words):
+        return "_".join(words)
+    symbols = max(2, *(int(word[0]) + 1 for word in words if word[0] in digits), 0)
+    if len(words) > 1 and len(words) % symbols:
+        raise ValueError(f"Line {line}: {len(words)} steps are not {symbols} for each state. Put _ between the states.")
+    return "_".join("".join(words[start : start + symbols]) for start in range(0, len(words), symbols))
 
 
 def _one_line_rules(text: str, line: int) -> dict[tuple[str, str], Step]:
@@ -105,7 +146,7 @@ def _morphett_line(words: list[str], number: int) -> tuple[tuple[str, str], Step
     if len(words) != 5:
         raise ValueError(
             f"Line {number}: expected 5 fields (state, symbol read, symbol written, direction, new state), "
-            f"but found {len(words)}."
+            f"but found {len(words)}. {FORMATS}"
         )
     state, read, symbol, direction, target = words
     for word in read, symbol:
