@@ -88,7 +88,7 @@ RECIPES = {
         start_from="runs/sat",
         seed=1,
     ),
-    "sat-wide": _further("sat", "runs/sat-polish", 20, steps=2_400, learning_rate=1.2e-3, context=3072, seed=2),
+    "sat-wide": _further("sat", "runs/sat-polish", 20, steps=2_000, learning_rate=1e-3, context=3072, seed=2),
     # SAT and QBF share their words and most of their steps.
     "qbf": Recipe(
         "qbf", steps=4_000, min_size=1, max_size=12, ramp=0, varied=0.7, learning_rate=1.2e-3, start_from="sat"

@@ -200,10 +200,12 @@ def test_what_the_clue_kinds_mean(kind, houses):
 
 def test_an_assignment_is_read_in_the_formulas_own_numbers_and_checked():
     formula, setting = Formula.of([[7, 30], [-30]]), Setting("sat")
-    assert setting.assignment(formula, ["x1=T", "x2=F", "True"]) == [7, -30]
+    rest = [word for variable in range(3, 21) for word in (f"x{variable}", f"x{variable}=F")]
+    assert setting.assignment(formula, ["x1", "x1=T", "x2", "x2=F", *rest, "True"]) == [7, -30]
     assert formula.is_satisfied_by([7, -30])
-    for words in ("x1=F x2=F", "x2=F", "x2=F x1=T", "x1=T x1=F x2=F x2=T", ""):
-        assert not formula.is_satisfied_by(setting.assignment(formula, [*words.split(), "True"]))
+    assert not formula.is_satisfied_by([7, -30, 30])
+    for words in ("x1 x1=F x2 x2=F", "x1 x1=T", "x2 x2=F x1 x1=T", ""):
+        assert not formula.is_satisfied_by(setting.assignment(formula, [*words.split(), *rest, "True"]))
 
 
 def test_the_stated_range_holds_the_widest_formula_of_ten_variables():

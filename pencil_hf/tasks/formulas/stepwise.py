@@ -8,9 +8,10 @@ clauses in order, writing each literal and its value, up to a true literal or a 
 where `+` says that an open literal has been seen. A unit returns a fact, and a clause with nothing open a conflict.
 A `scan` goes once through the clauses; a `pick` goes through again and branches at the first that has two open
 literals, or finds them all true. With quantifiers the branch is on the outermost open variable, and a universal unit
-is a conflict. Without them, a call that succeeds returns a value for every variable, false where there is no fact:
+is a conflict. Without them, a call that succeeds looks up every variable that it has a word for, and returns the
+facts, taking false where there is none:
 
-    x1=T x2=F x3=F True
+    x1 x1=T x2 x2=F ... x20 x20=F True
 """
 
 from collections.abc import Sequence
@@ -64,7 +65,7 @@ def stepwise_style(*, quantified: bool, variables: int, clauses: int, assigns: b
 def _read_assignment(formula: Formula, words: Sequence[str]) -> list[int]:
     """The facts before the verdict, as literals in the formula's own numbers. Any that is out of place is left out."""
     variables = [variable for _, variable in formula.closed_prefix()]
-    stated = zip(variables, words[-len(variables) - 1 : -1], strict=False)
+    stated = zip(variables, words[-2 * MAX_VARIABLES : -1 : 2], strict=False)
     return [sign * old for new, (old, word) in enumerate(stated, 1) for sign in (1, -1) if word == FACTS[sign * new]]
 
 
@@ -106,7 +107,8 @@ class _Solver:
             facts.add(-outcome)
             self.words.append(FACTS[-outcome])
         if outcome and self.assigns and not self.assignment:
-            self.assignment = [FACTS[variable if variable in facts else -variable] for variable in self.kinds]
+            for variable in range(1, MAX_VARIABLES + 1):
+                self.assignment += [LITERALS[variable], FACTS[variable if variable in facts else -variable]]
         self.words += [SEP, *self.assignment, str(outcome), RETURN]
         return outcome
 
