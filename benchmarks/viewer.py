@@ -41,7 +41,8 @@ SEEK_DEEPEST = """() => {
   const brief = returned.filter((call) => call.ret - call.start > 40 && call.ret - call.start < 100);
   seek(brief.reduce((best, call) => (call.depth > best.depth ? call : best)).ret - promptLength + 1);
 }"""
-SMALL_FORMULA = "p cnf 3 4\n1 2 0\n-1 3 0\n-1 -3 0\n-2 3 0\n"
+# Unsatisfiable, so that no long assignment is handed up through the calls.
+SMALL_FORMULA = "p cnf 2 4\n1 2 0\n1 -2 0\n-1 2 0\n-1 -2 0\n"
 TOKEN_MS, REDUCTION_MS = 60, 900
 ONLY_CHART_AND_CONTEXT = """
   body { padding: 8px; --mono: 15px/24px ui-monospace, "DejaVu Sans Mono", monospace; }

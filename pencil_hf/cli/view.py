@@ -3,14 +3,16 @@
 import json
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from ..tasks.task import DEFAULT_BUDGET
-from .options import AsJson, Budget, hide_loading_bars
+from .options import AsJson, Budget, Device, hide_loading_bars
 
 if TYPE_CHECKING:
+    from ..solving import Run
+    from ..tasks.setting import Setting
     from ..viewer import Page
 
 
@@ -23,6 +25,7 @@ def view(
     output: Annotated[Path | None, typer.Option(help="The page. By default the file's name with .html, here.")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the page if it exists.")] = False,
     budget: Budget = DEFAULT_BUDGET,
+    device: Device = None,
     as_json: AsJson = False,
 ) -> None:
     """Write one HTML page that plays a run, and shows where the model first departs from the reference trace."""
@@ -44,45 +47,54 @@ def view(
     if holds_traces:
         record, title = _record(file, row or 0), f"{file.name}, row {row or 0}"
         if model:
-            page = _continue_record(record, model, budget, title)
+            page = _continue_record(record, model, device, budget, title)
         else:
             page = view_text(record["prompt"], record["completion"], title=title)
     else:
-        page = _solve(file, model, budget)
+        page = _solve(file, model, device, budget)
     page.save(output, overwrite=overwrite)
     print(json.dumps({"file": str(file), "output": str(output)}) if as_json else f"Wrote {output}")
 
 
-def _solve(file: Path, model: str | None, budget: int) -> "Page":
+def _solve(file: Path, model: str | None, device: str | None, budget: int) -> "Page":
     from .. import viewer
     from ..bundled import bundled_model
-    from ..core.output import UNFINISHED
-    from ..solving import Solver
+    from ..solving import Solver, choose_device
     from ..tasks import task_of_file
     from ..viewer.questions import question
 
+    chosen = choose_device(device)
     try:
         task = task_of_file(file)
         problem = task.read(file)
-        solver = Solver.load(model or bundled_model(task.name))
+        solver = Solver.load(model or bundled_model(task.name), chosen)
         solver.check(task, problem)
     except ValueError as error:
         raise ValueError(f"{file}: {error}") from None
     streamer = viewer.LiveView(solver.tokenizer, transient=True) if sys.stderr.isatty() else None
     (run,) = solver.run([problem], budget=budget, streamer=streamer, trace=True)
 
-    if run.answer is None:
-        answer, note = "No answer", f"The model {UNFINISHED.get(run.stop_reason, 'stopped without giving one')}."
-    elif task.is_right(problem, run.answer):
-        answer, note = task.describe(run.answer), "This is the model's answer, and an exact check agrees."
-    else:
-        answer, note = f"Wrong:\n{task.describe(run.answer)}", "An exact check shows that the model's answer is wrong."
+    answer, note = _outcome(solver.setting, problem, run)
     reference = None
     if words := solver.setting.reference(problem, run.generated_tokens):
         reference = solver.tokenizer.convert_tokens_to_ids(words)
         note += " The reference trace is that of the algorithm which the model was trained to follow."
     texts = {"title": file.name, "question": question(problem, file), "answer": answer, "note": note}
     return viewer.view(solver.tokenizer, run.prompt_ids, run.trace or [], reference, **texts)
+
+
+def _outcome(setting: "Setting", problem: Any, run: "Run") -> tuple[str, str]:
+    """The answer to show, and the note under it."""
+    from ..core.output import UNFINISHED
+
+    if run.answer is None:
+        return "No answer", f"The model {UNFINISHED.get(run.stop_reason, 'stopped without giving one')}."
+    answer = setting.problems.describe(run.answer)
+    if run.assignment:
+        answer += "\n" + " ".join(f"x{abs(literal)}={'T' if literal > 0 else 'F'}" for literal in run.assignment)
+    if run.is_right(setting, problem):
+        return answer, "This is the model's answer, and an exact check agrees."
+    return f"Wrong:\n{answer}", "An exact check shows that the model's answer is wrong."
 
 
 def _record(file: Path, row: int) -> dict[str, str]:
@@ -95,7 +107,7 @@ def _record(file: Path, row: int) -> dict[str, str]:
     raise ValueError(f"{file} has no row {row}: it holds {count:,} trace(s), and rows count from 0")
 
 
-def _continue_record(record: dict[str, str], source: str, budget: int, title: str) -> "Page":
+def _continue_record(record: dict[str, str], source: str, device: str | None, budget: int, title: str) -> "Page":
     import torch
     from transformers import AutoTokenizer
 
@@ -103,9 +115,10 @@ def _continue_record(record: dict[str, str], source: str, budget: int, title: st
     from ..bundled import load_model
     from ..core.output import UNFINISHED
     from ..hf.enable import enable_pencil
+    from ..solving import choose_device
     from ..traces.encoding import TraceEncoder
 
-    model = load_model(source).to("cuda" if torch.cuda.is_available() else "cpu")
+    model = load_model(source).to(choose_device(device))
     tokenizer = AutoTokenizer.from_pretrained(model.name_or_path)
     try:
         prompt, reference = next(TraceEncoder(tokenizer)(record))

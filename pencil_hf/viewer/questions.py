@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from ..tasks.files import read_text
 from ..tasks.formulas.formula import FOR_ALL, Formula
 from ..tasks.puzzle import english
 
@@ -11,7 +12,8 @@ def question(problem: Any, file: Path) -> str:
     """States a problem that was read from `file`, and says where the model's names differ from the file's."""
     if not isinstance(problem, Formula):
         return _puzzle(problem.to_record())
-    lines = (line.strip() for line in file.read_text(encoding="utf-8-sig").splitlines())
+    with file.open("rb") as stream:
+        lines = map(str.strip, read_text(stream, file.suffix).splitlines())
     return _formula(problem, [comment for line in lines if line.startswith("c") and (comment := line[1:].strip())])
 
 

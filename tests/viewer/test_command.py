@@ -1,5 +1,6 @@
 """`pencil view`."""
 
+import gzip
 import html
 import json
 import re
@@ -12,8 +13,9 @@ from typer.testing import CliRunner
 
 from pencil_hf import enable_pencil
 from pencil_hf.cli import app
+from pencil_hf.cli.view import _outcome
 from pencil_hf.core.output import UNFINISHED
-from pencil_hf.solving import Solver
+from pencil_hf.solving import Run, Solver
 from pencil_hf.tasks import TASKS
 from pencil_hf.tasks.setting import Setting
 from pencil_hf.viewer.page import REFERENCE_TOKENS
@@ -109,6 +111,8 @@ def test_a_page_is_replaced_only_when_asked():
         ("a.jsonl --output a.jsonl --overwrite", "cannot write a page"),
         ("a.cnf --output missing/a.html", "cannot write a page"),
         ("a.cnf --max-tokens 2000001", "holds up to"),
+        ("a.cnf --device abacus", "cannot use the device abacus"),
+        ("a.jsonl --model MODEL --device abacus", "cannot use the device abacus"),
         ("cut.cnf", "cut.cnf: "),
         ("a.qdimacs --model MODEL", "the model is for sat"),
         ("a.jsonl --model MODEL", "not in its vocabulary"),
@@ -142,12 +146,25 @@ def test_a_puzzle_shows_its_clues_and_its_grid():
 
 
 def test_a_question_holds_the_files_comments_and_names():
-    (path := Path("a.qdimacs")).write_bytes(
-        b"\xef\xbb\xbfc Who wins?\r\nc\r\np cnf 3 1\r\na 3 0\r\ne 1 0\r\n1 -3 0\r\n"
-    )
+    content = "\ufeffc Who wins?\r\nc\r\np cnf 3 1\r\na 3 0\r\ne 1 0\r\n1 -3 0\r\n"
+    (path := Path("a.qdimacs.gz")).write_bytes(gzip.compress(content.encode()))
     assert question(TASKS["qbf"].read(path), path).splitlines() == [
         "Is this quantified formula of 2 variables and 1 clause true?",
         "Who wins?",
         "∀x3 ∃x1 (x1 ∨ ¬x3)",
         "The model may see the variables renumbered from 1, in the order x3 x1.",
     ]
+
+
+@pytest.mark.parametrize(
+    ("answer", "assignment", "expected"),
+    [
+        (True, [-1, 2], "satisfiable\nx1=F x2=T"),
+        (True, [1, 2], "Wrong:\nsatisfiable\nx1=T x2=T"),
+        (False, None, "Wrong:\nunsatisfiable"),
+    ],
+)
+def test_an_answer_is_shown_with_its_check(answer, assignment, expected):
+    run = Run([], [], answer, stop_reason="end", generated_tokens=0, peak_context=0, assignment=assignment)
+    text, note = _outcome(Setting("sat"), TASKS["sat"].parse(FORMULA), run)
+    assert (text, "agrees" in note) == (expected, "Wrong" not in expected)
