@@ -24,7 +24,7 @@ ITEMS, steps = "abcdefghij", int(sys.argv[1]) if sys.argv[1:] else 1000
 rings = dict.fromkeys(tuple(random.sample(ITEMS, 10)) for _ in range(200 + 2 * steps))  # each ring once
 test, train = (rows := [example([*ring, ring[0]]) for ring in rings])[:200], rows[200:]
 
-tokenizer = pencil.word_tokenizer(ITEMS + "0123456")
+tokenizer = pencil.word_tokenizer([*ITEMS, *range(7)])
 model = pencil.small_gpt2(tokenizer, layers=2, context=64)
 pencil.enable_pencil(model, tokenizer)
 print(pencil.dry_run(test, tokenizer))

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .hf.enable import enable_pencil
     from .hf.hub import describe_model
     from .tasks.vocabulary import word_tokenizer
+    from .traces.chat import chat_prompt_ids
     from .traces.dry_run import dry_run
     from .traces.recursion import tail_call, think, traced
     from .traces.tokenizing import tokenize_traces
@@ -31,6 +32,7 @@ _MODULES = {
     "PencilLogitsProcessor": ".core.logits",
     "Trace": ".traces.trace",
     "bundled_model": ".bundled",
+    "chat_prompt_ids": ".traces.chat",
     "describe_model": ".hf.hub",
     "dry_run": ".traces.dry_run",
     "enable_pencil": ".hf.enable",
@@ -54,6 +56,7 @@ __all__ = [
     "PencilLogitsProcessor",
     "Trace",
     "bundled_model",
+    "chat_prompt_ids",
     "describe_model",
     "dry_run",
     "enable_pencil",

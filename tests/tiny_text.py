@@ -1,5 +1,9 @@
 """Tiny tokenizers of each kind, models to go with them, and a few traces."""
 
+import re
+from importlib.util import find_spec
+from pathlib import Path
+
 import tokenizers as tk
 import transformers as hf
 from tiny import tiny_model
@@ -55,3 +59,19 @@ def fib_rows(sizes):
             fib(n)
         rows.append({"prompt": f"fib {n} is", "completion": str(trace)})
     return rows
+
+
+def trl_templates():
+    """The chat templates that TRL ships, by name."""
+    folder = Path(find_spec("trl").origin).parent / "chat_templates"
+    return {path.stem: path for path in sorted(folder.glob("*.jinja"))}
+
+
+def chat_tokenizer(template, end="<|endoftext|>"):
+    """Knows the markers and one of TRL's templates, whose control tokens are special tokens, as in the real ones."""
+    tokenizer = bpe_tokenizer()
+    tokenizer.chat_template = trl_templates()[template].read_text(encoding="utf-8")
+    control = re.findall(r"<[|｜][\w▁]+[|｜]?>|<\w+\|>|<(?:start|end)_of_\w+>", tokenizer.chat_template)
+    tokenizer.add_tokens([*sorted({*control, end, "<s>"}), "[CALL]", "[SEP]", "[RETURN]"], special_tokens=True)
+    tokenizer.bos_token, tokenizer.eos_token = "<s>", end
+    return tokenizer

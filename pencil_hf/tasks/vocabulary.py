@@ -1,8 +1,10 @@
 """Word-level tokenizers: tokens are split at white space, and a newline is a token."""
 
 import re
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from numbers import Integral
+from typing import TYPE_CHECKING, Any
 
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers, processors
 
@@ -23,11 +25,16 @@ def words_in(text: str) -> list[str]:
     return WORD.findall(text)
 
 
-def word_tokenizer(words: Iterable[str]) -> "PreTrainedTokenizerFast":
-    """A tokenizer for these words and the markers. It opens each text with the start token, and refuses other words."""
+def word_tokenizer(words: Iterable[Any]) -> "PreTrainedTokenizerFast":
+    """A tokenizer for these words and the markers. It opens each text with the start token, and refuses other words.
+
+    Args:
+        words: Words, integers, texts of several words, or rows with a `"prompt"` and a `"completion"`. They get their
+            ids in the order given; the words of rows and of a set, in sorted order.
+    """
     from transformers import PreTrainedTokenizerFast  # slow to import, and `pencil data` needs only the words
 
-    vocabulary = dict.fromkeys([*SPECIAL_WORDS, *words])
+    vocabulary = dict.fromkeys([*SPECIAL_WORDS, *_words_of(words)])
     ids = {word: index for index, word in enumerate(vocabulary)}
     # The unknown token is not in the vocabulary, so an unknown word raises.
     tokenizer = Tokenizer(models.WordLevel(ids, unk_token="[UNK]"))
@@ -43,3 +50,28 @@ def word_tokenizer(words: Iterable[str]) -> "PreTrainedTokenizerFast":
     )
     wrapped.add_tokens([END_OF_PROMPT, CALL, SEP, RETURN], special_tokens=True)
     return wrapped
+
+
+def _words_of(items: Iterable[Any]) -> Iterator[str]:
+    if isinstance(items, str) and (len(items) < 2 or re.search(r"\s", items)):
+        items = [items]
+    elif isinstance(items, str):
+        advice = "For each character as a word, pass list(text); for one word, [text]."
+        if len(set(items)) < len(items):  # not an alphabet
+            raise TypeError(f"word_tokenizer was given the one string {items!r}. {advice}")
+        warnings.warn(f"word_tokenizer reads the one string {items!r} as an alphabet. {advice}", stacklevel=3)
+    elif isinstance(items, Mapping) and "completion" in items:
+        items = [items]
+    elif isinstance(items, set | frozenset):
+        items = sorted(items, key=str)
+    in_rows: set[str] = set()
+    for item in items:
+        if isinstance(item, str | Integral):
+            yield from words_in(str(item))
+        elif isinstance(item, Mapping) and all(isinstance(item.get(name), str) for name in ("prompt", "completion")):
+            in_rows.update(words_in(f"{item['prompt']} {item['completion']}"))
+        else:
+            raise TypeError(
+                f"word_tokenizer takes words, integers, or rows of 'prompt' and 'completion' text, not {item!r:.80}."
+            )
+    yield from sorted(in_rows)

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from functools import partial, wraps
-from inspect import ismethod
+from inspect import isasyncgenfunction, iscoroutinefunction, isgeneratorfunction, ismethod
 from typing import Any, NamedTuple
 
-from .trace import Trace, recording
+from .trace import DONE, Trace, recording
+from .wording import call_wording, word
 
 # Python's recursion limit counts the frames of one thread, so deep recursion moves on to a new one this often.
 CALLS_PER_THREAD = 100
@@ -17,6 +18,7 @@ class _Traced(NamedTuple):
     function: Callable[..., Any]
     call: Callable[..., str]
     answer: Callable[[Any], str]
+    lazy: bool
 
 
 class _Step(NamedTuple):
@@ -25,6 +27,11 @@ class _Step(NamedTuple):
     kwargs: dict[str, Any]
 
     def describe(self) -> str:
+        if self.traced.lazy:
+            raise TypeError(
+                f"@traced cannot write {self.traced.function.__name__}: a generator or coroutine keeps its place "
+                "outside the text. Return a list of the results, or the first one, instead."
+            )
         return self.traced.call(*self.args, **self.kwargs)
 
     def run(self) -> Any:
@@ -35,15 +42,16 @@ def traced(
     function: Callable[..., Any] | None = None,
     *,
     call: Callable[..., str] | None = None,
-    answer: Callable[[Any], str] = " {}".format,
+    answer: Callable[[Any], str] = word,
 ) -> Callable[..., Any]:
     """Inside `with Trace() as trace:`, writes each call of the decorated function, and its result, to `trace`.
 
     Elsewhere the function runs as it always did. While tracing, Python's recursion limit does not apply.
 
     Args:
-        call: Turns the arguments into the text that opens the call. By default: the name, then each argument.
-        answer: Turns the result into the text that survives.
+        call: Turns the arguments into the text that opens the call. By default: the name, then each argument,
+            defaults included.
+        answer: Turns the result into the text that survives. If that is blank, " done" stands for it.
 
     Example:
 
@@ -59,7 +67,10 @@ def traced(
     """
     if function is None:
         return partial(traced, call=call, answer=answer)
-    parts = _Traced(function, call or partial(_name_and_arguments, function.__name__), answer)
+    if isinstance(function, staticmethod | classmethod):
+        return type(function)(traced(function.__func__, call=call, answer=answer))  # type: ignore[return-value]
+    lazy = isgeneratorfunction(function) or iscoroutinefunction(function) or isasyncgenfunction(function)
+    parts = _Traced(function, call_wording(function, call), answer, lazy)
 
     @wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -89,10 +100,6 @@ def think(text: str) -> None:
         traces[-1].write(text)
 
 
-def _name_and_arguments(name: str, /, *args: Any, **kwargs: Any) -> str:
-    return "".join(f" {word}" for word in (name, *args, *(f"{key}={value}" for key, value in kwargs.items())))
-
-
 def _record_at_any_depth(trace: Trace, step: _Step) -> Any:
     if (trace.depth + 1) % CALLS_PER_THREAD:
         return _record(trace, step)
@@ -101,9 +108,13 @@ def _record_at_any_depth(trace: Trace, step: _Step) -> Any:
 
 
 def _record(trace: Trace, step: _Step) -> Any:
-    with trace.call(step.describe()) as call:
+    text = step.describe()
+    before = trace.watch.enter(text, [*step.args, *step.kwargs.values()])
+    with trace.call(text) as call:
         while isinstance(result := step.run(), _Step):
             step = result
             call.tail(step.describe())
-        call.answer(step.traced.answer(result))
+        answer = step.traced.answer(result)
+        call.answer(DONE if isinstance(answer, str) and not answer.strip(" ") else answer)
+    trace.watch.leave(text, before, answer)
     return result

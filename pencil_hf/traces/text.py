@@ -1,6 +1,7 @@
 """Text with markers to token ids: nothing is added to it, and escaped marker text becomes plain text."""
 
 import json
+import re
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
@@ -8,7 +9,8 @@ from typing import Any
 from tokenizers import Regex, Tokenizer, normalizers
 from transformers import PreTrainedTokenizerBase
 
-from ..core.markers import WORD_JOINER, escape_points, marker_ids, marker_spellings
+from ..core.markers import DEFAULT_SPELLINGS, WORD_JOINER, escape_points, marker_ids, marker_spellings
+from ..core.rule import Markers, replay
 
 
 class UnknownWords(ValueError):
@@ -68,6 +70,26 @@ class TextEncoder:
         if unknown in ids and ids.count(unknown) > text.count(self.tokenizer.unk_token):
             raise self._unknown_words(text) or UnknownWords([self.tokenizer.unk_token])
         return ids
+
+    def respell(self, trace: str) -> str:
+        """Puts a trace that has the default spellings into the tokenizer's."""
+        changed = {old: new for old, new in zip(DEFAULT_SPELLINGS, self.spellings, strict=True) if old != new}
+        if not any(old in trace for old in changed):
+            return trace
+        if any(new in trace for new in changed.values()):
+            raise ValueError(
+                f"it has both spellings of the markers, {' '.join(changed)} and {' '.join(changed.values())}; "
+                "write it with Trace(tokenizer), or escape(text, tokenizer) the one that is text"
+            )
+        return re.sub("|".join(map(re.escape, changed)), lambda match: changed[match[0]], trace)
+
+    def survivors(self, trace: str) -> str:
+        """What is left of a trace: the rule, applied to stretches of text in place of tokens."""
+        pieces = re.split(f"({'|'.join(map(re.escape, self.spellings))})", trace)
+        texts = list(dict.fromkeys([*self.spellings, *pieces]))
+        numbers = {text: number for number, text in enumerate(texts)}
+        left = replay([], map(numbers.__getitem__, pieces), Markers(0, 1, 2)).context
+        return "".join(texts[number] for number in left)
 
     def _count_markers(self, ids: list[int]) -> list[int]:
         return [ids.count(marker) for marker in self.markers]

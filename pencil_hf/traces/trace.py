@@ -6,12 +6,21 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 from ..core.markers import DEFAULT_SPELLINGS, escape, marker_spellings
+from .state import StateWatch
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 # The traces whose `with` blocks are running, innermost last.
 recording: ContextVar[tuple["Trace", ...]] = ContextVar("recording", default=())
+# An empty answer would restore the context that led to the call, and a greedy model would make that call for ever.
+DONE = " done"
+
+
+class Completion(str):
+    """A trace's text, with what `dry_run` should say about how it was written."""
+
+    hidden_state: str
 
 
 class Trace:
@@ -40,6 +49,7 @@ class Trace:
         self._parts: list[str] = []
         self._text: list[str] = []  # escaped as a whole, because a marker may arrive in pieces
         self._calls: list[Call] = []
+        self.watch = StateWatch()
 
     @property
     def depth(self) -> int:
@@ -53,16 +63,23 @@ class Trace:
 
     @contextmanager
     def call(self, text: str = "") -> Iterator["Call"]:
-        """Opens a call that starts with `text`. If the block ends without an answer, the answer is empty."""
+        """Opens a call that starts with `text`.
+
+        If the block ends without an answer, the answer is " done", or the name of the exception that ended it.
+        """
         self._check(text)
         self._mark(self._call, text)
         call = Call(self)
         self._calls.append(call)
+        answer = DONE
         try:
             yield call
+        except BaseException as error:
+            answer = f" {type(error).__name__}"
+            raise
         finally:
             if not call.answered:
-                call.answer("")
+                call.answer(answer)
             self._calls.pop()
 
     def __enter__(self) -> "Trace":
@@ -75,7 +92,12 @@ class Trace:
     def __str__(self) -> str:
         if any(not call.answered for call in self._calls):
             raise ValueError("The trace is unfinished: take str(trace) after its last call has ended.")
-        return "".join(self._parts) + escape("".join(self._text), self._tokenizer)
+        text = "".join(self._parts) + escape("".join(self._text), self._tokenizer)
+        if not self.watch.finding:
+            return text
+        completion = Completion(text)
+        completion.hidden_state = self.watch.finding
+        return completion
 
     def _check(self, text: str) -> None:
         if not isinstance(text, str):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 from datasets import Dataset, DatasetDict, IterableDataset, load_dataset
-from tiny_text import CHAT_TEMPLATE, bpe_tokenizer, enabled, fib_rows, sentencepiece_tokenizer
+from tiny_text import bpe_tokenizer, enabled, fib_rows, sentencepiece_tokenizer
 
 from pencil_hf import PencilCollator, Trace, dry_run, escape, tokenize_traces, word_tokenizer
 from pencil_hf.core.markers import marker_ids
@@ -81,28 +81,6 @@ def test_other_spellings_are_read_from_either_kind_of_trace():
         one(tokenizer, prompt="q", completion=answering("<so>"))
 
 
-def test_chat_rows_of_each_form_agree_with_the_template(tokenizer):
-    tokenizer.chat_template = CHAT_TEMPLATE
-    question, completion = [{"role": "user", "content": "q"}], f" {answering(' a')} "
-    reply = [{"role": "assistant", "content": completion}]
-    prompt, trace = one(tokenizer, prompt=question, completion=reply)
-    assert prompt == tokenizer.apply_chat_template(question, add_generation_prompt=True)["input_ids"]
-    assert tokenizer.decode(trace) == completion + tokenizer.eos_token
-    assert one(tokenizer, prompt=question, completion=completion) == (prompt, trace)
-    assert one(tokenizer, messages=question + reply) == (prompt, trace)
-
-
-def test_each_turn_is_learned_and_later_turns_see_only_its_answer(tokenizer):
-    tokenizer.chat_template = CHAT_TEMPLATE
-    turns = [("user", "q"), ("assistant", "[CALL]secret[SEP]a[RETURN]"), ("user", "r"), ("assistant", "b")]
-    rows = tokenize_traces([{"messages": [{"role": role, "content": text} for role, text in turns]}], tokenizer)
-    texts = [[tokenizer.decode(ids).replace(tokenizer.eos_token, "$") for ids in parts(row)] for row in rows]
-    assert texts == [
-        ["<user>q$<assistant>", "[CALL]secret[SEP]a[RETURN]$"],
-        ["<user>q$<assistant>a$<user>r$<assistant>", "b$"],
-    ]
-
-
 def test_every_kind_of_data_set_gives_the_same_rows(tokenizer, tmp_path):
     rows = [{**row, "note": 1} for row in fib_rows(range(7))] * 3
     dataset = Dataset.from_list(rows)
@@ -121,10 +99,10 @@ def test_every_kind_of_data_set_gives_the_same_rows(tokenizer, tmp_path):
 
 
 def test_a_large_vocabulary_gets_shorter_windows(tokenizer):
-    rows = [{"prompt": "q", "completion": "[CALL]a[SEP][RETURN]" * 2000}]
-    assert len(tokenize_traces(rows, tokenizer)) == 1
+    rows = [{"prompt": "q", "completion": "[CALL]a[SEP]a[RETURN]" * 1600}]
+    assert len(tokenize_traces(rows, tokenizer, max_context=2000)) == 1
     tokenizer.add_tokens([f"<word {number}>" for number in range(4096)])
-    assert len(tokenize_traces(rows, tokenizer)) == 4
+    assert len(tokenize_traces(rows, tokenizer, max_context=2000)) == 4
 
 
 def test_windows_keep_the_loss():
@@ -143,7 +121,7 @@ def test_windows_keep_the_loss():
         ("[CALL]", "[SEP][RETURN]", "no token to predict from"),
         ("q", " 1" * 300, "at most 256"),
         ("", "a", "prompt is empty"),
-        ("q", None, "NoneType"),
+        ("q", None, "needs 'prompt' and 'completion'"),
         ("q", "a<|endoftext|>b", "would stop"),
     ],
 )
@@ -155,12 +133,6 @@ def test_a_bad_trace_is_reported_with_its_row_and_cause(tokenizer, prompt, compl
         list(tokenize_traces(dataset.to_iterable_dataset(), tokenizer))
 
 
-def test_a_chat_that_the_template_rejects_is_reported_with_its_row(tokenizer):
-    tokenizer.chat_template = "{{ raise_exception('roles must alternate') }}"
-    with pytest.raises(ValueError, match="Row 0: roles must alternate"):
-        one(tokenizer, prompt=[{"role": "user", "content": "q"}], completion="a")
-
-
 def test_missing_columns_and_missing_markers_are_named(tokenizer):
     with pytest.raises(ValueError, match="needs 'prompt' and 'completion'.*'text'"):
         tokenize_traces([{"text": "a"}], tokenizer)
@@ -170,12 +142,12 @@ def test_missing_columns_and_missing_markers_are_named(tokenizer):
 
 def test_dry_run_counts_tokens():
     rows = [{"prompt": "q q", "completion": " [CALL] t t t [SEP] a [RETURN]" * calls} for calls in (1, 3)]
-    report = dry_run(rows, word_tokenizer("qta"))
+    report = dry_run(rows, word_tokenizer("q t a"))
     assert (report.prompt_tokens, report.generated_tokens, report.reductions) == ([3, 3], [8, 22], [1, 3])
     assert (report.peak_context, report.cot_context, report.too_long) == ([10, 12], [11, 25], [])
     assert "needs 2.1 times" in str(report)
     with pytest.raises(ValueError, match="Row 1: .*RETURN"):
-        dry_run([rows[0], {"prompt": "q", "completion": "[RETURN]"}], word_tokenizer("qta"))
+        dry_run([rows[0], {"prompt": "q", "completion": "[RETURN]"}], word_tokenizer("q t a"))
 
 
 def test_dry_run_and_tokenizing_agree_on_what_is_too_long(tokenizer):
@@ -186,3 +158,10 @@ def test_dry_run_and_tokenizing_agree_on_what_is_too_long(tokenizer):
     assert dry_run(rows, tokenizer, max_context=limit - 1).too_long == [1]
     with pytest.raises(ValueError, match="Row 1"):
         tokenize_traces(rows, tokenizer, max_context=limit - 1)
+
+
+def test_a_stream_whose_rows_have_different_columns(tokenizer):
+    rows = [*fib_rows([2] * 20), {**fib_rows([3])[0], "late": 1}]
+    assert list(tokenize_traces(IterableDataset.from_generator(rows.__iter__), tokenizer, window=9)) == list(
+        tokenize_traces(rows, tokenizer, window=9)
+    )

@@ -1,6 +1,7 @@
 import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import cache
 
 import pytest
@@ -25,7 +26,7 @@ def reduce(text):
     return "".join(context), peak
 
 
-def test_nested_calls_tail_calls_and_an_empty_answer():
+def test_nested_calls_tail_calls_and_a_call_without_an_answer():
     trace = Trace()
     with trace.call(" a") as outer:
         with trace.call():
@@ -33,7 +34,7 @@ def test_nested_calls_tail_calls_and_an_empty_answer():
         outer.tail(" c")
         outer.answer(" d")
     trace.write(" e")
-    assert str(trace) == "[CALL] a[CALL] b[SEP][RETURN][SEP][CALL] c[RETURN][SEP] d[RETURN] e"
+    assert str(trace) == "[CALL] a[CALL] b[SEP] done[RETURN][SEP][CALL] c[RETURN][SEP] d[RETURN] e"
 
 
 texts = st.lists(st.sampled_from(["[", "CALL]", "[SEP]", "RETURN", "]", " x"]), max_size=4).map("".join)
@@ -83,7 +84,7 @@ def test_misuse_is_refused_and_leaves_the_trace_whole():
             trace.write(" z")
     with pytest.raises(ValueError, match="innermost"):
         outer.tail(" z")
-    assert str(trace) == "[CALL][CALL][SEP][RETURN][SEP] y[RETURN]"
+    assert str(trace) == "[CALL][CALL][SEP] done[RETURN][SEP] y[RETURN]"
 
 
 def test_a_traced_function_writes_its_calls_and_results():
@@ -121,7 +122,7 @@ def test_an_exception_closes_the_calls_that_it_leaves():
     with Trace() as trace, pytest.raises(ZeroDivisionError):
         fail(250)
     assert str(trace).count("[RETURN]") == 251
-    assert reduce(str(trace))[0] == ""
+    assert reduce(str(trace))[0] == " ZeroDivisionError"
 
 
 def test_recursion_goes_far_past_the_interpreters_limit():
@@ -157,3 +158,114 @@ def test_traces_do_not_mix_when_nested_or_in_threads():
     with ThreadPoolExecutor(2) as threads:
         assert list(threads.map(record, [15, 16])) == [record(15), record(16)]
     assert record(1) == "[CALL] fib 1[SEP] 1[RETURN]"
+
+
+def written(function, *args, **kwargs):
+    with Trace() as trace:
+        function(*args, **kwargs)
+    return str(trace)
+
+
+@traced
+def same(value):
+    return value
+
+
+@dataclass
+class Box:
+    items: set
+
+
+@pytest.mark.parametrize(
+    ("value", "text"),
+    [
+        ({"b", "c", "a"}, "{'a', 'b', 'c'}"),
+        (frozenset({100, 9, 8}), "{8, 9, 100}"),
+        ({frozenset("b"), frozenset("ca"), 1}, "{1, {'a', 'c'}, {'b'}}"),
+        ([{"k": {8, 1}}, (set(),)], "[{'k': {1, 8}}, ({},)]"),
+        (Box({8, 1}), "Box(items={1, 8})"),
+        ([max, fib], "[max, fib]"),
+        ("", "''"),
+        (None, "None"),
+        ("<a at 0x1>", "<a at 0x1>"),
+    ],
+)
+def test_values_are_written_the_same_in_every_process(value, text):
+    assert written(same, value) == f"[CALL] same {text}[SEP] {text}[RETURN]"
+
+
+@pytest.mark.parametrize("value", [object(), [object()], map(str, "a"), (n for n in "a")])
+def test_a_value_that_shows_only_its_address_is_refused(value):
+    with pytest.raises(TypeError, match="cannot write <"):
+        written(same, value)
+    with pytest.raises(TypeError, match="cannot write <"):
+        written(traced(lambda: value))
+
+
+def test_a_generator_is_refused_only_while_tracing():
+    @traced(answer=str)
+    def count(n):
+        yield from range(n)
+
+    assert list(count(2)) == [0, 1]
+    with pytest.raises(TypeError, match="count: a generator"):
+        written(count, 2)
+
+
+def test_methods_leave_out_a_self_that_has_no_text():
+    class Solver:
+        @traced
+        def solve(self, n):
+            return n
+
+        @traced
+        @staticmethod
+        def alone(n):
+            return n
+
+        @classmethod
+        @traced
+        def make(cls, n):
+            return n
+
+    @dataclass
+    class Leaf:
+        n: int
+
+        @traced
+        def value(self):
+            return self.n
+
+    for name in "solve", "alone", "make":
+        assert written(getattr(Solver(), name), 1) == f"[CALL] {name} 1[SEP] 1[RETURN]"
+    assert written(Leaf(1).value).endswith("Leaf(n=1)[SEP] 1[RETURN]")
+
+
+def test_a_call_reads_the_same_however_its_arguments_are_given():
+    def add(a, b=2, *, scale=1):
+        return (a + b) * scale
+
+    plain, custom = traced(add), traced(add, call=lambda a, b, scale: f" {a}+{b}")
+    for args, kwargs in ((1,), {}), ((1, 2), {}), ((), {"scale": 1, "b": 2, "a": 1}):
+        assert written(plain, *args, **kwargs) == "[CALL] add 1 2 scale=1[SEP] 3[RETURN]"
+        assert written(custom, *args, **kwargs) == "[CALL] 1+2[SEP] 3[RETURN]"
+    assert written(traced(add, call=lambda a: f" {a}"), 1) == "[CALL] 1[SEP] 3[RETURN]"
+
+
+def test_backtracking_by_exception_leaves_a_word_behind():
+    @traced
+    def pick(n):
+        if n < 1:
+            raise LookupError
+        return n
+
+    with Trace() as trace:
+        try:
+            pick(0)
+        except LookupError:
+            pick(1)
+    assert reduce(str(trace))[0] == " LookupError 1"
+
+
+def test_an_answer_that_formats_to_nothing_is_not_empty():
+    assert written(traced(lambda: [], call=lambda: " f", answer="".join)) == "[CALL] f[SEP] done[RETURN]"
