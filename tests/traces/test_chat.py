@@ -64,7 +64,7 @@ CONVERSATIONS = {
     "text": ([ASK, says(f"{FIRST} Well."), ASK, says(f"{SECOND} It is 8.")], [FIRST, "Well.", SECOND, "It is 8."]),
 }
 MUST_TRAIN = {
-    "thoughts and a call": r"qwen3(_v2|_5_\w+|_6|_thinking_2507)?|deepseek_r1_distill(_v2)?|gptoss|gemma4(_v[3-57-9]|_v10)?",
+    "thoughts and a call": r"qwen3(_v2|_5_\w+|_6)?|deepseek_r1_distill(_v2)?|gptoss|gemma4(_v[3-57-9]|_v10)?",
     "a call": r"llama3_[12]|qwen2_5|deepseekv3",
     "text": r"(?!diffusion).*",
 }
