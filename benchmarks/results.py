@@ -13,8 +13,11 @@ from functools import partial
 from pathlib import Path
 from statistics import fmean
 
+import numpy as np
+
 from pencil_hf import bundled_model
 from pencil_hf.core.markers import marker_ids
+from pencil_hf.core.packing import Span, pack
 from pencil_hf.core.rule import replay
 from pencil_hf.evaluation import evaluate
 from pencil_hf.experiments.history import COSTS, read_history
@@ -25,7 +28,6 @@ from pencil_hf.experiments.train import train
 from pencil_hf.solving import Solver
 from pencil_hf.tasks import TASKS
 from pencil_hf.tasks.setting import MODES, WORD_MARKERS, Setting
-from pencil_hf.training.packing import PackedRow
 
 from . import result_plots as plots
 
@@ -63,11 +65,11 @@ def print_table(rows: dict[str, list[dict]]) -> None:
 def train_on_budget(name: str, recipe: Recipe, folder: Path | None) -> Path:
     """Trains with as many rows a step, and as many steps, as give every model the same number of tokens."""
     setting = Setting(recipe.task, recipe.style, recipe.mode, recipe.max_size)
-    tokenizer, packed = setting.new_tokenizer(), PackedRow()
+    tokenizer = setting.new_tokenizer()
     sample = FreshRows(replace(recipe, steps=1000, rows=1), setting, tokenizer)
-    for row in map(sample.__getitem__, range(len(sample))):
-        packed.add(row["input_ids"], row["labels"], marker_ids(tokenizer))
-    row_length = len(packed.tokens) / len(sample)
+    inputs = (sample[index]["input_ids"][:-1] for index in range(len(sample)))
+    packed = (pack(Span(ids, np.arange(len(ids))), marker_ids(tokenizer)) for ids in inputs)
+    row_length = sum(len(row.sources) for row in packed) / len(sample)
     rows = max(1, round(TOKENS_A_STEP / row_length))
     recipe = replace(recipe, rows=rows, steps=round(TOKENS / rows / row_length))
     train(recipe, RUNS / name, resume=True, exclude=[test_file(recipe.task, folder)] if folder else [])

@@ -5,12 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .bundled import bundled_model
-    from .core.cache import PencilCache
-    from .core.logits import PencilLogitsProcessor
     from .core.markers import escape
-    from .core.mixin import PencilGenerationMixin
+    from .core.rule import reduce
+    from .hf.cache import PencilCache
     from .hf.enable import enable_pencil
     from .hf.hub import describe_model
+    from .hf.loading import PencilGenerationMixin, disable_pencil
+    from .hf.logits import PencilLogitsProcessor
+    from .runners.engine import Engine
     from .tasks.vocabulary import word_tokenizer
     from .traces.chat import chat_prompt_ids
     from .traces.dry_run import dry_run
@@ -25,20 +27,23 @@ if TYPE_CHECKING:
 
 # Names load on first use, so that `pencil --help` does not wait for torch.
 _MODULES = {
+    "Engine": ".runners.engine",
     "LiveView": ".viewer.live",
-    "PencilCache": ".core.cache",
+    "PencilCache": ".hf.cache",
     "PencilCollator": ".training.collator",
-    "PencilGenerationMixin": ".core.mixin",
-    "PencilLogitsProcessor": ".core.logits",
+    "PencilGenerationMixin": ".hf.loading",
+    "PencilLogitsProcessor": ".hf.logits",
     "Trace": ".traces.trace",
     "bundled_model": ".bundled",
     "chat_prompt_ids": ".traces.chat",
     "describe_model": ".hf.hub",
+    "disable_pencil": ".hf.loading",
     "dry_run": ".traces.dry_run",
     "enable_pencil": ".hf.enable",
     "escape": ".core.markers",
     "marker_rows": ".training.lora",
     "muon": ".training.small_model",
+    "reduce": ".core.rule",
     "small_gpt2": ".training.small_model",
     "tail_call": ".traces.recursion",
     "think": ".traces.recursion",
@@ -49,6 +54,7 @@ _MODULES = {
 }
 
 __all__ = [
+    "Engine",
     "LiveView",
     "PencilCache",
     "PencilCollator",
@@ -58,11 +64,13 @@ __all__ = [
     "bundled_model",
     "chat_prompt_ids",
     "describe_model",
+    "disable_pencil",
     "dry_run",
     "enable_pencil",
     "escape",
     "marker_rows",
     "muon",
+    "reduce",
     "small_gpt2",
     "tail_call",
     "think",

@@ -2,6 +2,7 @@
 
 import html
 import re
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,7 +21,7 @@ USAGE = """\
 ## Usage
 
 This model uses [PENCIL](https://arxiv.org/abs/2503.14337): it erases each finished thought as it generates, so it can
-think for longer than its context. It needs `torch` and `transformers>=5.17`; the loop is in `custom_generate/`.
+think for longer than its context. It needs `torch` and `transformers>=5.17`; the rule is in `custom_generate/`.
 
 ```python
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -31,8 +32,8 @@ model = AutoModelForCausalLM.from_pretrained(repo, trust_remote_code=True)
 
 prompt = {prompt!r}
 inputs = {encode}
-output = model.generate(**inputs, pencil=True, return_dict_in_generate=True)
-if output.stop_reasons[0] == "end":
+output = model.generate(**inputs, return_dict_in_generate=True)
+if output.finished[0]:
     print(tokenizer.decode(output.sequences[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
 else:
     print("No answer. Stopped by:", output.stop_reasons[0])
@@ -117,6 +118,12 @@ def _as_text(text: str) -> str:
     return re.sub(r"[\\`*_\[\]|~$]", r"\\\g<0>", html.escape(" ".join(text.split()), quote=False))
 
 
+def _identifier(name: str) -> str:
+    """The Hub takes only ASCII here. A checksum keeps apart the names that would lose their differences."""
+    plain = re.sub(r"\W+", "-", name.lower(), flags=re.ASCII).strip("-")
+    return plain if plain and name.isascii() else f"{plain}-{zlib.crc32(name.encode()):08x}".lstrip("-")
+
+
 def _index_results(metadata: dict[str, Any], title: str, results: Mapping[str, Mapping[str, float]]) -> None:
     """Replaces the results that came from this module in the Hub's `model-index`, and keeps any others."""
     if not results and not metadata.get("model-index"):
@@ -127,7 +134,7 @@ def _index_results(metadata: dict[str, Any], title: str, results: Mapping[str, M
     entry["results"] += [
         {
             "task": {"type": "text-generation"},
-            "dataset": {"name": name, "type": re.sub(r"\W+", "-", name.lower()).strip("-")},
+            "dataset": {"name": name, "type": _identifier(name)},
             "metrics": [{"type": metric, "value": value} for metric, value in metrics.items()],
             "source": dict(SOURCE),
         }

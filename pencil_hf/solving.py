@@ -11,7 +11,7 @@ from accelerate.utils import parse_flag_from_env
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from .bundled import load_model
-from .core.support import context_limit
+from .core.architecture import context_limit
 from .hf.enable import enable_pencil
 from .tasks.setting import Setting
 from .tasks.task import DEFAULT_BUDGET, Task

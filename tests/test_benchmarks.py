@@ -16,8 +16,8 @@ from benchmarks.speed.report import Result, summary, table
 from benchmarks.speed.timing import Timing
 from benchmarks.speed.workloads import Bench, Job
 from pencil_hf import enable_pencil, small_gpt2
-from pencil_hf.core.drafts import Drafter
 from pencil_hf.core.rule import replay
+from pencil_hf.runners.voting import VotingProposer
 from pencil_hf.tasks.setting import Setting
 
 PROMPTS = [[5, 6, 7], [8], [9, 4, 4, 10], [11, 12], [13, 5]]
@@ -65,17 +65,17 @@ def test_forced_loops_compute_each_reduced_context(loop, monkeypatch):
 
 def test_forced_tokens_are_kept_from_the_drafter(monkeypatch):
     """Two runs whose traces part at some token must draft alike until then."""
-    model, propose = pencil_model(), Drafter.propose
+    model, propose = pencil_model(), VotingProposer.propose
 
     def drafts_before(fork, trace):
         drafts = []
 
-        def note(drafter, rows, costs):
-            proposed = propose(drafter, rows, costs)
-            drafts.extend(list(draft) for draft in proposed if rows[0].generated <= fork)
+        def note(proposer, sequence, least_chance):
+            proposed = propose(proposer, sequence, least_chance)
+            drafts.extend([proposed] * (sequence.generated_tokens <= fork))
             return proposed
 
-        monkeypatch.setattr(Drafter, "propose", note)
+        monkeypatch.setattr(VotingProposer, "propose", note)
         assert loops.write_with_pencil(model, Job(model.config, PROMPTS[:1], [trace]), len(trace)) == [trace]
         return drafts
 

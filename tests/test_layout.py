@@ -9,7 +9,8 @@ import pencil_hf
 PACKAGE = Path(pencil_hf.__file__).parent
 LAYERS = [
     {"core"},
-    {"runners", "training", "model_card"},
+    {"runners"},
+    {"training", "model_card"},
     {"traces"},
     {"hf"},
     {"solving", "tasks", "theory", "viewer", "bundled"},

@@ -24,7 +24,7 @@ def time_one_pass(model: Any, tokenizer: Any, job: Job, tokens: int) -> Timing:
     @torch.no_grad()
     def run() -> None:
         for batch in batches:
-            wanted = (batch["shift_labels"][0] >= 0).nonzero()[:, 0]
+            wanted = (batch["labels"][0, 1:] >= 0).nonzero()[:, 0]
             model(**{name: batch[name] for name in names}, logits_to_keep=wanted, use_cache=False)
 
     if not on_cpu:

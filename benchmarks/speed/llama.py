@@ -15,8 +15,8 @@ import llama_cpp
 import numpy as np
 import torch
 
-from pencil_hf.core.row import Row
 from pencil_hf.core.rule import replay
+from pencil_hf.core.sequence import Sequence
 
 from .conversion import write_gguf
 from .timing import Timing, now, timed
@@ -54,7 +54,7 @@ class Decoder:
         """Each row's tokens. A waiting row takes the place of one that has finished."""
         rows = job.rows()
         waiting = deque(rows)
-        active: list[Row] = []
+        active: list[Sequence] = []
         while waiting or active:
             while waiting and len(active) < self.settings.sequences:
                 self._read_prompt(len(active), waiting[0])
@@ -68,7 +68,7 @@ class Decoder:
                     self._retire(slot, active)
         return [row.trace for row in rows]
 
-    def next_logits(self, active: list[Row]) -> np.ndarray:
+    def next_logits(self, active: list[Sequence]) -> np.ndarray:
         """`[rows, vocabulary]`, from one batch of all unread tokens."""
         if sum([len(row.context) - row.cached for row in active]) > BATCH_TOKENS:
             for slot, row in enumerate(active):
@@ -79,13 +79,13 @@ class Decoder:
         values = (ctypes.c_float * size).from_address(ctypes.addressof(logits.contents))
         return np.frombuffer(memoryview(values), np.float32).reshape(len(active), -1)
 
-    def _read_prompt(self, slot: int, row: Row) -> None:
+    def _read_prompt(self, slot: int, row: Sequence) -> None:
         start = now()
         self._read_all_but_last(slot, row)
         llama_cpp.llama_synchronize(self.context)
         self.prompt_seconds += now() - start
 
-    def _read_all_but_last(self, slot: int, row: Row) -> None:
+    def _read_all_but_last(self, slot: int, row: Sequence) -> None:
         while piece := row.context[row.cached : -1][:BATCH_TOKENS]:
             self._decode([(slot, row.cached, piece)], wanted=False)
             row.cached += len(piece)
@@ -106,7 +106,7 @@ class Decoder:
         if status := llama_cpp.llama_decode(self.context, self.batch):
             raise RuntimeError(f"llama_decode returned {status}")
 
-    def _retire(self, slot: int, active: list[Row]) -> None:
+    def _retire(self, slot: int, active: list[Sequence]) -> None:
         """Moves the last row into the gap, since llama.cpp splits a batch where sequence numbers skip."""
         last = active.pop()
         llama_cpp.llama_memory_seq_rm(self.memory, slot, -1, -1)

@@ -12,14 +12,14 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache
 
-from pencil_hf.core.choosing import BulkChooser
-from pencil_hf.core.row import Row
+from pencil_hf.core import engine
+from pencil_hf.core.sequence import Chunk, Sequence
 
 from .timing import Timing, dtype_name, now, using_threads
 from .workloads import Job
 
 # Runs one row to its stop, and returns the seconds that count.
-Loop = Callable[[Any, Job, Row], float]
+Loop = Callable[[Any, Job, Sequence], float]
 
 
 def left_padded(prompts: list[list[int]], device: Any) -> dict[str, torch.Tensor]:
@@ -51,22 +51,27 @@ def forcing(traces: list[list[int]]) -> Iterator[None]:
     The drafter sees a forced token only once it has been written, as it would a trained model's. A logits processor
     could force tokens too, but `generate` would then choose token by token, which a trained model's run does not.
     """
-    advance = BulkChooser.advance
+    sample, add_request, waiting = engine.sample, engine.Engine.add_request, iter(traces)
 
-    def advance_forced(chooser: BulkChooser, rows: list[Row], drafts: list[list[int]], logits: torch.Tensor) -> Any:
+    def add_forced(*args: Any, **kwargs: Any) -> Sequence:
+        sequence = add_request(*args, **kwargs)
+        sequence.expected = next(waiting)
+        return sequence
+
+    def sample_forced(chunks: list[Chunk], logits: torch.Tensor) -> Any:
         tokens = []
-        for row, draft in zip(rows, drafts, strict=True):
-            ahead = traces[row.index][row.generated : row.generated + len(draft) + 1]
-            tokens += ahead + [0] * (len(draft) + 1 - len(ahead))  # a draft may run past the end token
-        logits.scatter_(1, torch.from_numpy(np.array(tokens)[:, None]).to(logits.device), torch.inf)
-        return advance(chooser, rows, drafts, logits)
+        for sequence, _, _, _, wanted in chunks:
+            ahead = sequence.expected[sequence.generated_tokens : sequence.generated_tokens + wanted]
+            tokens += ahead + [0] * (wanted - len(ahead))  # a draft may run past the end token
+        logits.scatter_(1, torch.from_numpy(np.array(tokens, np.int64)[:, None]).to(logits.device), torch.inf)
+        return sample(chunks, logits)
 
-    with patch.object(BulkChooser, "advance", advance_forced):
+    with patch.object(engine, "sample", sample_forced), patch.object(engine.Engine, "add_request", add_forced):
         yield
 
 
 @torch.inference_mode()
-def uncached_loop(model: Any, job: Job, row: Row) -> float:
+def uncached_loop(model: Any, job: Job, row: Sequence) -> float:
     """The paper's way: a forward pass over the whole reduced context for each token."""
     start = now()
     while not row.stop_reason:
@@ -75,7 +80,7 @@ def uncached_loop(model: Any, job: Job, row: Row) -> float:
 
 
 @torch.inference_mode()
-def cropping_loop(model: Any, job: Job, row: Row) -> float:
+def cropping_loop(model: Any, job: Job, row: Sequence) -> float:
     """Keeps the keys of C with `DynamicCache.crop`, and reads A again. Reading the prompt is not timed."""
     cache = DynamicCache()
     name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
@@ -90,7 +95,7 @@ def cropping_loop(model: Any, job: Job, row: Row) -> float:
     return now() - start
 
 
-def _step(model: Any, job: Job, row: Row, tokens: list[int], **caching: Any) -> None:
+def _step(model: Any, job: Job, row: Sequence, tokens: list[int], **caching: Any) -> None:
     logits = model(torch.tensor([tokens], device=model.device), logits_to_keep=1, **caching).logits[0, -1]
     row.append(job.choose(row, int(logits.argmax()), logits))
 
@@ -109,6 +114,6 @@ def time_loop(loop: Loop, model: Any, job: Job) -> Timing:
     rows = job.rows()
     with using_threads(threads):
         seconds = sum(loop(model, job, row) for row in rows)
-    tokens = sum(row.generated for row in rows)
+    tokens = sum(row.generated_tokens for row in rows)
     settings = {"dtype": dtype_name(model.dtype), "threads": threads, "sampled_tokens": tokens}
     return Timing(tokens / seconds, settings, job.same([row.trace for row in rows]))

@@ -1,6 +1,6 @@
 """The models and the traces that every contender is given."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -11,9 +11,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, LlamaConfig, OPTConfig
 
 from pencil_hf import bundled_model, enable_pencil
-from pencil_hf.core.row import Limits, Row
+from pencil_hf.core.architecture import context_limit
 from pencil_hf.core.rule import Markers, replay
-from pencil_hf.core.support import context_limit
+from pencil_hf.core.sequence import SamplingParams, Sequence
 from pencil_hf.experiments.problems import draw
 from pencil_hf.tasks.setting import Setting
 
@@ -82,7 +82,7 @@ def describe(setting: Setting, size: int) -> str:
     return f"{setting.style} {problems}"
 
 
-def evenly(items: Sequence[Item], count: int) -> list[Item]:
+def evenly(items: list[Item], count: int) -> list[Item]:
     """The middle item of each of `count` equal parts, or all items if they are fewer."""
     count = min(count, len(items))
     return [items[(2 * part + 1) * len(items) // (2 * count)] for part in range(count)]
@@ -113,18 +113,20 @@ class Job:
     def prompt_tokens(self) -> int:
         return sum(map(len, self.prompts))
 
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[Sequence]:
         """Fresh rows for a peer. They apply the rule, and tell how much of the cache is still valid."""
         ends, context = frozenset([self.config.eos_token_id]), context_limit(self.config) or 0
-        return [
-            Row(index, prompt, self.markers, Limits(ends, len(trace), context), keep_trace=True)
-            for index, (prompt, trace) in enumerate(zip(self.prompts, self.traces, strict=True))
-        ]
+        rows = []
+        for prompt, trace in zip(self.prompts, self.traces, strict=True):
+            params = SamplingParams(len(trace), eos_token_ids=ends, output_trace=True)
+            rows.append(row := Sequence(prompt, self.markers, params, context))
+            row.expected = trace
+        return rows
 
-    def choose(self, row: Row, best: int, logits: Any) -> int:
+    def choose(self, row: Sequence, best: int, logits: Any) -> int:
         """A peer's next token, given its logits and the largest of them."""
         if self.forced:
-            return self.traces[row.index][row.generated]
+            return row.expected[row.generated_tokens]
         if best == row.markers.ret and not row.closes:
             logits[best] = -torch.inf
             return int(logits.argmax())

@@ -1,1 +1,1 @@
-"""Generation under the rule. Token ids only; imports only torch and transformers, so it can be copied to the Hub."""
+"""What a saved model carries: the rule, in `forward` and in `generate`. It needs only torch and transformers."""

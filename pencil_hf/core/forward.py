@@ -1,104 +1,244 @@
-"""One flat forward pass: through the model's twin, on packed weights and from a tape once those are worth having."""
+"""The rule in `forward`: each position's output is that of its reduced context.
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+Two hooks do it, below the LM head, so that every loss and fused head sees states in the input's own shape. The first
+packs the batch, and the second gathers the states back.
+"""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import AttentionInterface
+from torch import Tensor
+from transformers import DynamicCache
 
-from .attention import FlatAttention, flat_attention
-from .cache import PencilCache, round_up
-from .reads import Segment
-from .support import layer_window
-from .tape import Tape, player
-from .twin import has_hooks, make_twin
+from .architecture import (
+    additive_mask,
+    attention_windows,
+    context_limit,
+    forward_parameters,
+    layer_masks,
+    rope_switch,
+)
+from .internals import reads_4d_masks
+from .packing import PackedRow, Span, pack, unpack
+from .rule import Markers, reduce
 
-ATTENTION = "pencil_flat"
-UNUSED_MASK = torch.empty(0, 0, 0, 0)  # A 4D mask is passed through, which saves the model from making one.
-PACKED_BYTES = 1 << 31  # Packing copies the weights, so a larger model goes without.
-BLOCK = 4  # oneDNN builds a kernel for each shape, so tokens come in multiples of this.
+CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+# They describe the batch as it was given.
+LAYOUT_ARGUMENTS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx", "cache_position")
+TOKEN_ARGUMENTS = ("input_ids", "inputs_embeds", "token_type_ids", "mm_token_type_ids", "per_layer_inputs")
+HEAD_ARGUMENTS = ("labels", "shift_labels", "num_items_in_batch", "logits_to_keep")
 
 
 @dataclass
-class FlatBatch:
-    """Segments of rows, end to end. `wanted` has the indices of the tokens whose logits are needed."""
+class Layout:
+    """How to undo the packing of one call."""
 
-    tokens: list[int] = field(default_factory=list)
-    positions: list[int] = field(default_factory=list)
-    wanted: list[int] = field(default_factory=list)
-    segments: list[Segment] = field(default_factory=list)
-
-    def add(self, slot: int, start: int, tokens: list[int], first_wanted: int) -> None:
-        self.wanted += range(len(self.tokens) + first_wanted, len(self.tokens) + len(tokens))
-        self.tokens += tokens
-        self.positions += range(start, start + len(tokens))
-        self.segments.append(Segment(slot, start, len(tokens)))
-
-    def pad(self, count: int) -> None:
-        """Lengthens the last segment. The spare tokens land past its row's length, where no real token looks."""
-        if count:
-            slot, start, tokens = self.segments[-1]
-            self.segments[-1] = Segment(slot, start, tokens + count)
-            self.tokens += [0] * count
-            self.positions += [0] * count
-
-    def tensors(self) -> list[torch.Tensor]:
-        inputs = np.array([[self.tokens], [self.positions]], dtype=np.int64)
-        return list(map(torch.from_numpy, (*inputs, np.array(self.wanted, dtype=np.int64))))
+    given: dict[str, Any]  # the call's own arguments
+    shape: torch.Size  # [batch, length] as given
+    positions: Tensor  # [rows, tokens] as packed
+    index: Tensor  # for each place of the input, flat, the packed token whose state it gets
+    noise: float | None  # NEFTune's own strength, while it is scaled
 
 
-class FlatForward:
-    """From a `FlatBatch` to its wanted logits."""
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.is_stock = False
+        self.layouts: dict[int, Layout] = {}
 
-    def __init__(self, model: Any, cache: PencilCache) -> None:
-        AttentionInterface.register(ATTENTION, flat_attention)
-        windows = [layer_window(model.config, layer) for layer in range(model.config.num_hidden_layers)]
-        self.model, self.attention = model, FlatAttention(cache, windows, model.dtype)
-        self.twin = make_twin(model, ATTENTION, packed=False)
-        self.is_prepared = self.is_recording = False
-        self.first_tape: Tape | None = None
-        self.play: Callable[..., torch.Tensor] | None = None
 
-    def prepare(self) -> None:
-        """Packs the weights and starts recording, neither of which a short run would earn back."""
-        self.is_prepared, self.is_recording = True, not any(map(has_hooks, self.model.modules()))
-        if sum(weight.nbytes for weight in self.model.parameters()) <= PACKED_BYTES:
-            self.twin = make_twin(self.model, ATTENTION, packed=True)
+_thread = _Thread()
 
-    def __call__(self, batch: FlatBatch) -> torch.Tensor:
-        count = len(batch.tokens)
-        if count > 2 or self.is_recording:
-            batch.pad(round_up(count, BLOCK) - count)
-        if self.is_recording:
-            return self._record(batch)
-        self.attention.plan.start(batch.segments)
-        return self.play(len(batch.tokens), *batch.tensors()) if self.play else self._forward(*batch.tensors())
 
-    def _record(self, batch: FlatBatch) -> torch.Tensor:
-        """The two tapes get counts of tokens and of logits that all differ, so that none is taken for another."""
-        first, logits = self.first_tape, len(batch.wanted)
-        if first and first.count == len(batch.tokens):
-            batch.pad(BLOCK)
-        taken = {len(batch.tokens), len(first.output)} if first else {len(batch.tokens)}
-        while len(batch.wanted) in taken:
-            batch.wanted.append(0)
-        self.attention.plan.start(batch.segments)
-        tape = Tape(self._forward, len(batch.tokens), batch.tensors())
-        if first:
-            self.play, self.first_tape, self.is_recording = player(first, tape), None, False
-        else:
-            self.first_tape = tape
-        return tape.output[:logits]
+@contextmanager
+def stock_forward() -> Iterator[None]:
+    """Turns the hooks off, in this thread."""
+    before, _thread.is_stock = _thread.is_stock, True
+    try:
+        yield
+    finally:
+        _thread.is_stock = before
 
-    def _forward(self, input_ids: torch.Tensor, position_ids: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
-        return self.twin(
-            input_ids=input_ids,
-            position_ids=position_ids,
-            attention_mask=UNUSED_MASK,
-            use_cache=False,
-            logits_to_keep=wanted,
-            return_dict=True,
-            pencil_attention=self.attention,
-        ).logits[0]
+
+class ForwardRule:
+    """The hooks. `packs` says whether the model can read a packed row; if not, it gets one row a reduced sequence."""
+
+    def __init__(self, markers: Markers, packs: bool) -> None:
+        self.markers, self.packs = markers, packs
+
+    def before(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if _thread.is_stock:
+            return None
+        _thread.layouts.pop(id(module), None)
+        given = dict(zip(forward_parameters(module), args, strict=False), **kwargs)
+        mask = given.get("attention_mask")
+        mask = next(iter(mask.values())) if isinstance(mask, dict) else mask
+        cache = next((given[name] for name in CACHE_NAMES if given.get(name) is not None), None)
+        if hasattr(mask, "follows_rule") or (cache is not None and not (module.training and torch.is_grad_enabled())):
+            return None
+        return self._pack(module, given, mask, cache)
+
+    @torch.compiler.disable
+    def _pack(self, module: Any, given: dict[str, Any], mask: Any, cache: Any) -> Any:
+        ids, positions = self._token_ids(module, given), given.get("position_ids")
+        restarts = positions is not None and positions.ndim == 2 and bool((positions[:, 1:] == 0).any())
+        if ids is None or not (restarts or self.markers.ret in ids):
+            return None
+        is_padding_mask = mask is not None and mask.shape == ids.shape
+        spans = _spans(ids.view(-1, ids.shape[-1]), mask if is_padding_mask else None, positions)
+        if all(len(reduce(span.tokens, self.markers)) == len(span.tokens) for span in spans):
+            # Several sequences in a row are kept apart by a mask of the caller's, or by flash attention, or by us.
+            stock_separates = (
+                not is_padding_mask if mask is not None else self.packs and not reads_4d_masks(module.config)
+            )
+            if len(spans) <= len(ids) or stock_separates or cache is not None:
+                return None
+        _refuse_unpackable(given, cache, has_own_mask=mask is not None and not is_padding_mask)
+
+        rows = [pack(span, self.markers) for span in spans]
+        longest, limit = max(int(row.positions.max()) + 1 for row in rows), context_limit(module.config)
+        if limit and longest > limit:
+            raise ValueError(f"A live context reaches {longest:,} tokens, but the model takes at most {limit:,}.")
+        rows, mask = self.arrange(module, rows, ids.device)
+        sources, positions = (_padded([row[field] for row in rows], ids.device) for field in (0, 1))
+        index = np.zeros(ids.numel(), dtype=np.int64)
+        for number, row in enumerate(rows):
+            index[row.places] = row.states + number * sources.shape[1]
+
+        replaced = {*LAYOUT_ARGUMENTS, *HEAD_ARGUMENTS, "position_ids", "return_dict"}
+        packed = {name: value for name, value in given.items() if name not in replaced and value is not None}
+        packed |= {name: packed[name].flatten(0, ids.ndim - 1)[sources] for name in TOKEN_ARGUMENTS if name in packed}
+        packed |= {"attention_mask": mask, "use_cache": False, "return_dict": True}
+        # A model with a convention of its own numbers ordinary rows best itself.
+        if hasattr(mask, "follows_rule") or isinstance(mask, dict) or rope_switch(module.config) or positions[0, 0]:
+            packed["position_ids"] = positions
+        noise = _scale_noise(module, sources.shape[1] / max(len(span.tokens) for span in spans))
+        _thread.layouts[id(module)] = Layout(given, ids.shape, positions, torch.from_numpy(index), noise)
+        return (), packed
+
+    def arrange(self, module: Any, rows: list[PackedRow], device: torch.device) -> tuple[list[PackedRow], Any]:
+        """The rows that the model is to read, and their `attention_mask`."""
+        if not (self.packs and reads_4d_masks(module.config)):
+            rows = [each for row in rows for each in unpack(row)]
+            return rows, _padded([np.ones_like(row.sources) for row in rows], device)
+        positions, erased_at = (_padded([row[field] for row in rows], device) for field in (1, 2))
+        return rows, layer_masks(
+            attention_windows(module.config), lambda window: dense_mask(positions, erased_at, window, module.dtype)
+        )
+
+    def after(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
+        if (layout := _thread.layouts.pop(id(module), None)) is None:
+            return None
+        try:
+            return None if output is None else _gather(module, kwargs, output, layout)  # None after an error
+        finally:
+            if layout.noise is not None:
+                module.get_input_embeddings().neftune_noise_alpha = layout.noise
+
+    def _token_ids(self, module: Any, given: dict[str, Any]) -> Tensor | None:
+        """Among embeddings, as prompt tuning passes, the markers are known by theirs."""
+        if (ids := given.get("input_ids")) is not None or (embeddings := given.get("inputs_embeds")) is None:
+            return ids
+        ids = torch.full(embeddings.shape[:-1], -1, device=embeddings.device)
+        with torch.no_grad():
+            known = module.get_input_embeddings().forward(ids.new_tensor([self.markers]))[0].to(embeddings)
+        for marker, embedding in zip(self.markers, known, strict=True):
+            ids.masked_fill_((embeddings == embedding).all(-1), marker)
+        return ids
+
+
+def dense_mask(positions: Tensor, erased_at: Tensor, window: int | None, dtype: torch.dtype) -> Tensor:
+    """From `[rows, tokens]` to `[rows, 1, tokens, tokens]`. Padding sees only itself."""
+    keys = torch.arange(positions.shape[1], device=positions.device)
+    queries = keys[:, None]
+    visible = (keys <= queries) & (queries < erased_at[:, None]) | (keys == queries)
+    if window:
+        visible &= positions[:, :, None] - window < positions[:, None]
+    return additive_mask(visible[:, None], dtype)
+
+
+def _spans(ids: Tensor, mask: Tensor | None, positions: Tensor | None) -> list[Span]:
+    """The batch's sequences without padding. As in padding-free batches, position 0 starts a new one."""
+    tokens, width = ids.numpy(force=True), ids.shape[1]
+    real = np.ones_like(tokens) if mask is None else mask.numpy(force=True)
+    numbers = None if positions is None else np.broadcast_to(positions.numpy(force=True), tokens.shape)
+    spans = []
+    for row in range(len(tokens)):
+        columns = np.flatnonzero(real[row])
+        starts: Any = [] if numbers is None else np.flatnonzero(numbers[row, columns[1:]] == 0) + 1
+        for part in filter(len, np.split(columns, starts)):
+            first = 0 if numbers is None else int(numbers[row, part[0]])
+            spans.append(Span(tokens[row, part].tolist(), part + row * width, first))
+    return spans
+
+
+def _refuse_unpackable(given: dict[str, Any], cache: Any, has_own_mask: bool) -> None:
+    known = {*TOKEN_ARGUMENTS, *LAYOUT_ARGUMENTS, *HEAD_ARGUMENTS, "attention_mask", "position_ids"}
+    refused = [name for name, value in given.items() if isinstance(value, Tensor) and name not in known]
+    refused += ["output_attentions"] if given.get("output_attentions") else []
+    refused += ["training on a cache, as prefix tuning does"] if cache is not None else []
+    refused += ["an attention_mask that is not 2D"] if has_own_mask and cache is None else []
+    if refused:
+        raise NotImplementedError(f"PENCIL does not support {' or '.join(refused)} on input with a matched [RETURN].")
+
+
+def _padded(arrays: list[np.ndarray], device: torch.device) -> Tensor:
+    padded = np.zeros((len(arrays), max(map(len, arrays))), dtype=np.int64)
+    for row, array in zip(padded, arrays, strict=True):
+        row[: len(array)] = array
+    return torch.from_numpy(padded).to(device)
+
+
+def _scale_noise(module: Any, stretch: float) -> float | None:
+    """NEFTune divides its noise by the root of the row's length, which packing stretches."""
+    embedding = module.get_input_embeddings() if module.training else None
+    if (noise := getattr(embedding, "neftune_noise_alpha", None)) is not None:
+        embedding.neftune_noise_alpha = noise * stretch**0.5  # type: ignore[union-attr]
+    return noise
+
+
+@torch.compiler.disable
+def _gather(module: Any, packed: dict[str, Any], output: Any, layout: Layout) -> Any:
+    """Puts each output that has an entry for each token in the input's shape."""
+    given, positions, index = layout.given, layout.positions, layout.index.to(layout.positions.device)
+    outputs = [output]
+    if (switch := rope_switch(module.config)) and positions.max() >= switch:
+        # The short contexts need a pass that LongRoPE takes for short. They see none of the tokens moved for that.
+        with stock_forward():
+            outputs.append(module.forward(**packed | {"position_ids": positions.clamp(max=switch - 1)}))
+        index = index + positions.numel() * (positions.flatten()[index] < switch)
+
+    def gather(*values: Any) -> Any:
+        value = values[0]
+        if isinstance(value, tuple):
+            return tuple(map(gather, *values))
+        if not isinstance(value, Tensor) or value.ndim < 2:
+            return value
+        value = torch.cat(values) if len(values) > 1 else value
+        if values[0].shape[:2] == positions.shape and value.ndim > 2:
+            return value.flatten(0, 1).index_select(0, index.to(value.device)).unflatten(0, layout.shape)
+        return value[index.to(value.device)] if len(values[0]) == positions.numel() else value  # router logits are flat
+
+    for name in list(output):
+        output[name] = gather(*(each[name] for each in outputs))
+    if given.get("use_cache"):
+        for name in CACHE_NAMES[:2]:
+            if name in output.__dataclass_fields__:
+                output[name] = _NoCache()
+    if "logits" in output:  # The model has no body apart from its head.
+        keep = given.get("logits_to_keep", 0)
+        output["logits"] = output.logits[:, slice(-keep, None) if isinstance(keep, int) else keep]
+        if given.get("labels") is not None:
+            targets = {name: given[name] for name in HEAD_ARGUMENTS[:3] if name in given}
+            loss = module.loss_function(output.logits, vocab_size=output.logits.shape[-1], **targets)
+            output = type(output)(loss=loss, **output)
+    return output.to_tuple() if given.get("return_dict") is False else output
+
+
+class _NoCache(DynamicCache):
+    def update(self, *args: Any, **kwargs: Any) -> Any:
+        raise ValueError("A pass over a matched [RETURN] leaves no cache. For one, pass reduce(input_ids, config).")

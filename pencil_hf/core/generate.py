@@ -1,32 +1,30 @@
-"""The one entry to generation. On the Hub this file is `custom_generate/generate.py`."""
+"""`model.generate`, as a client of the engine. On the Hub this file is `custom_generate/generate.py`."""
 
+import inspect
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
+from transformers import GenerationMixin
 
-from .arguments import name_arguments, read_request
-from .cache import PencilCache
-from .choosing import BulkChooser, StepwiseChooser
-from .drafts import Drafter
-from .flat import FlatPasses, runs_flat
-from .loop import decode
-from .output import PencilOutput, by_step, join_sequences, warn_of_unfinished
-from .padded import PaddedPasses
-from .row import Row
-from .support import check_architecture, check_wrappers
+from .engine import Engine, EraseEvent, Event, FinishEvent, TokenEvent
+from .forward import stock_forward
+from .internals import for_batch_row
+from .output import PencilOutput, collect, warn_of_unfinished
+from .settings import read_settings, token_ids
+
+STOCK_SIGNATURE = inspect.signature(GenerationMixin.generate)
 
 
-def generate(*args: Any, model: Any = None, pencil: bool = False, **kwargs: Any) -> Any:
-    """`model.generate`, which with `pencil=True` erases each finished thought: `C [CALL] T [SEP] A [RETURN]` -> `C A`.
-
-    Call it as `generate(model, ...)`, or with `model` as a keyword, as transformers does.
+def generate(*args: Any, model: Any, engine_class: type[Engine] = Engine, **kwargs: Any) -> Any:
+    """`model.generate`, which erases each finished thought: `C [CALL] T [SEP] A [RETURN]` becomes `C A`.
 
     Args:
-        pencil (`bool`, *optional*, defaults to `False`):
-            Apply the rule. Without it, this is the stock `generate`.
+        pencil (`bool`, *optional*, defaults to the generation config's, which is `True`):
+            Apply the rule. With `False`, this is the stock `generate`.
         pencil_drafts (`bool`, *optional*, defaults to `True`):
-            Check guessed continuations in the same pass. Greedy tokens and the distribution of samples stay the same.
+            Speculative decoding. The tokens stay the same, sampled ones too.
         output_trace (`bool`, *optional*, defaults to `False`):
             With `return_dict_in_generate=True`, also return every generated token, erased or not.
         kwargs:
@@ -36,61 +34,111 @@ def generate(*args: Any, model: Any = None, pencil: bool = False, **kwargs: Any)
         The prompt as given followed by the generated tokens that survive, or a `PencilOutput` with
         `return_dict_in_generate=True`.
     """
-    if model is None:
-        model, args = args[0], args[1:]
-    if not pencil:
-        return _stock_generate(model)(*args, **kwargs)
-    arguments = name_arguments(args, kwargs)
+    pencil, arguments = kwargs.pop("pencil", None), _by_name(args, kwargs)
+    if not (follows_rule(model, arguments.get("generation_config")) if pencil is None else pencil):
+        with stock_forward():
+            return _stock_generate(model)(*args, **kwargs)
+    streamer = arguments.pop("streamer", None)
     try:
-        return _generate_with_rule(model, arguments)
+        return _generate(engine_class(model), arguments, streamer)
     finally:
         # Also after an error, or a thread that reads the streamer would wait for ever.
-        if "streamer" in arguments:
-            arguments["streamer"].end()
+        if streamer is not None:
+            streamer.end()
+
+
+def follows_rule(model: Any, generation_config: Any) -> bool:
+    """As the given generation config says, or else the model's; by default, if the model has markers."""
+    choices = (getattr(config, "pencil", None) for config in (generation_config, model.generation_config, model.config))
+    return bool(next((choice for choice in choices if choice is not None), False))
+
+
+def _generate(engine: Engine, arguments: dict[str, Any], streamer: Any) -> torch.Tensor | PencilOutput:
+    input_ids, mask = _take_input_ids(engine.model, arguments), arguments.pop("attention_mask", None)
+    _take_cache(arguments)
+    params, config = read_settings(engine.model, arguments, input_ids.shape[1])
+    if not config.return_dict_in_generate:
+        if params.output_trace:
+            raise ValueError("output_trace=True needs return_dict_in_generate=True.")
+        params = replace(params, output_scores=False, output_logits=False)
+    pad = [*token_ids(config.pad_token_id), *config.eos_token_id, engine.markers.ret][0]
+    if mask is None:  # As in the stock `generate`, padding is known by its token unless that is an end token too.
+        is_known = config.pad_token_id is not None and pad not in params.eos_token_ids
+        mask = input_ids != pad if is_known else torch.ones_like(input_ids)
+    if mask.shape != input_ids.shape:
+        raise ValueError(f"attention_mask has shape {tuple(mask.shape)}, and input_ids {tuple(input_ids.shape)}.")
+    samples = config.num_return_sequences
+    if streamer is not None and len(input_ids) * samples > 1:
+        raise NotImplementedError("PENCIL supports a streamer for one row only: rows move at their own pace.")
+
+    rows = []
+    for index, (ids, real) in enumerate(zip(input_ids.cpu(), mask.cpu().bool(), strict=True)):
+        own = replace(params, processors=tuple(for_batch_row(processor, index) for processor in params.processors))
+        try:
+            rows += [engine.add_request(ids[real], own) for _ in range(samples)]
+        except ValueError as error:
+            raise ValueError(f"Prompt {index}: {error}") from None
+    # The first row has the caller's own objects, and the others copies made before any is used.
+    for row in rows[1:]:
+        _ = row.processors, row.criteria
+    rows[0].processors, rows[0].criteria = list(rows[0].params.processors), list(params.criteria)
+
+    if streamer is not None:
+        streamer.put(torch.tensor([rows[0].context]))
+    while engine.has_unfinished_requests():
+        for event in engine.step():
+            if type(event) is FinishEvent and event.sequence.error:
+                raise event.sequence.error
+            if streamer is not None:
+                _stream(streamer, event)
+
+    output = collect(input_ids.repeat_interleave(samples, 0), mask.repeat_interleave(samples, 0), rows, pad)
+    if config.return_dict_in_generate:
+        return output
+    warn_of_unfinished(rows)
+    return output.sequences
+
+
+def _by_name(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """All arguments by keyword, without those that are `None` in the stock signature."""
+    named = dict(STOCK_SIGNATURE.bind(None, *args, **kwargs).arguments)
+    rest = named.pop("kwargs", {})
+    return {name: value for name, value in named.items() if value is not None} | rest
 
 
 def _stock_generate(model: Any) -> Any:
-    # By name, because a model from the Hub runs its own copy of this module.
+    # By name, because a model from the Hub runs its own copy of the core.
     mixins: list[Any] = [cls for cls in type(model).__mro__ if cls.__name__ == "PencilGenerationMixin"]
     return super(mixins[-1], model).generate if mixins else partial(type(model).generate, model)
 
 
-def _generate_with_rule(model: Any, arguments: dict[str, Any]) -> torch.Tensor | PencilOutput:
-    check_architecture(model.config)
-    check_wrappers(model)
-    use_drafts, keep_trace = arguments.pop("pencil_drafts", True), arguments.pop("output_trace", False)
-    request = read_request(model, arguments)
-    policy, markers, limits = request.policy, request.markers, request.limits
-    if keep_trace and not request.return_dict:
-        raise ValueError("output_trace=True needs return_dict_in_generate=True.")
+def _take_input_ids(model: Any, arguments: dict[str, Any]) -> torch.Tensor:
+    given = [ids for name in ("inputs", "input_ids") if (ids := arguments.pop(name, None)) is not None]
+    if len(given) > 1:
+        raise ValueError("Pass either inputs or input_ids, not both.")
+    if not given:
+        if (start := read_settings(model, arguments, 1)[1].bos_token_id) is None:
+            raise ValueError("There are no input_ids, and no bos_token_id to start from.")
+        return torch.tensor([token_ids(start)], device=model.device)
+    if (
+        not isinstance(given[0], torch.Tensor)
+        or given[0].ndim != 2
+        or given[0].is_floating_point()
+        or not len(given[0])
+    ):
+        raise ValueError('input_ids must be a 2D tensor of token ids, as tokenizer(..., return_tensors="pt") gives.')
+    return given[0]
 
-    input_ids = request.input_ids.repeat_interleave(policy.rows_per_prompt, dim=0)
-    prompts = [prompt for prompt in request.prompts for _ in range(policy.rows_per_prompt)]
-    rows = [Row(index, prompt, markers, limits, keep_trace) for index, prompt in enumerate(prompts)]
-    passes: FlatPasses | PaddedPasses
-    if request.cache is None and runs_flat(model):
-        passes = FlatPasses(model, PencilCache())
-    else:
-        passes = PaddedPasses(model, PencilCache() if request.cache is None else request.cache)
-    chooser = StepwiseChooser(policy) if policy.is_stepwise else BulkChooser(policy)
-    drafter = Drafter(limits.ends | {markers.ret}) if use_drafts else None
-    if policy.streamer is not None:
-        policy.streamer.put(torch.tensor(prompts))
-    with passes.running():
-        decode(rows, passes, chooser, drafter)
 
-    sequences = join_sequences(input_ids, rows, request.pad_token_id)
-    if not request.return_dict:
-        warn_of_unfinished(rows)
-        return sequences
-    watches = list(chooser.watches.values()) if isinstance(chooser, StepwiseChooser) else []
-    return PencilOutput(
-        sequences=sequences,
-        generated_tokens=[row.generated for row in rows],
-        peak_context=[row.peak_context for row in rows],
-        reductions=[row.reductions for row in rows],
-        stop_reasons=[str(row.stop_reason) for row in rows],
-        traces=[row.trace or [] for row in rows] if keep_trace else None,
-        scores=by_step([watch.scores for watch in watches]),
-        logits=by_step([watch.logits for watch in watches]),
-    )
+def _take_cache(arguments: dict[str, Any]) -> None:
+    caches = [cache for name in ("cache", "past_key_values") if (cache := arguments.pop(name, None)) is not None]
+    if any(type(cache).__name__ != "PencilCache" or cache.get_seq_length() for cache in caches):
+        raise NotImplementedError("PENCIL does not support past_key_values or cache: continue from output.contexts.")
+
+
+def _stream(streamer: Any, event: Event) -> None:
+    if type(event) is TokenEvent:
+        for token in torch.tensor(event.tokens)[:, None].unbind():
+            streamer.put(token)
+    elif type(event) is EraseEvent and hasattr(streamer, "erase"):
+        streamer.erase(event.start, event.stop)

@@ -1,6 +1,6 @@
 """The rule: `C [CALL] T [SEP] A [RETURN]` becomes `C A`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 Item = TypeVar("Item")
@@ -32,6 +32,11 @@ class Reduction(NamedTuple):
     call: int
     sep: int
 
+    @property
+    def erased(self) -> int:
+        """How many tokens go, the `[RETURN]` aside."""
+        return self.sep + 1 - self.call
+
     def apply(self, context: list[Item]) -> None:
         """Turns `C [CALL] T [SEP] A` into `C A`, in place; likewise any list that runs alongside the context."""
         del context[self.call : self.sep + 1]
@@ -55,8 +60,34 @@ def _last(context: Sequence[int], token: int, stop: int) -> int:
     return -1
 
 
+def follow(context: list[int], tokens: list[int], markers: Markers) -> Iterator[tuple[int, Reduction]]:
+    """Adds `tokens` to `context` under the rule. After each reduction, yields its `[RETURN]`'s index and what it was.
+
+    A `[RETURN]` that matches nothing is an ordinary token.
+    """
+    start, stop = 0, -1
+    for _ in range(tokens.count(markers.ret)):
+        stop = tokens.index(markers.ret, stop + 1)
+        context += tokens[start:stop]
+        start = stop
+        if reduction := find_reduction(context, markers):
+            reduction.apply(context)
+            start += 1
+            yield stop, reduction
+    context += tokens[start:]
+
+
+def reduce(tokens: Any, markers: Markers | Any) -> list[int]:
+    """What is left of `tokens`, a list or a 1D tensor of ids, under the rule. `markers` may be a model's config."""
+    markers = markers if isinstance(markers, Markers) else Markers.from_config(markers)
+    context: list[int] = []
+    for _ in follow(context, tokens.tolist() if hasattr(tokens, "tolist") else list(tokens), markers):
+        pass
+    return context
+
+
 class Replay(NamedTuple):
-    """The outcome of a run. `peak_context` counts the prompt, and each `[RETURN]` just before it erases."""
+    """The outcome of a run. `peak_context` counts the reduced prompt, and each `[RETURN]` just before it erases."""
 
     context: list[int]
     reductions: int
@@ -64,14 +95,7 @@ class Replay(NamedTuple):
 
 
 def replay(prompt: Iterable[int], generated: Iterable[int], markers: Markers) -> Replay:
-    """Applies the rule as if a model had written `generated`. A `[RETURN]` in the prompt is an ordinary token."""
-    context = list(prompt)
-    reductions = peak = 0
-    for token in generated:
-        if token == markers.ret and (reduction := find_reduction(context, markers)):
-            peak = max(peak, len(context) + 1)
-            reductions += 1
-            reduction.apply(context)
-        else:
-            context.append(token)
-    return Replay(context, reductions, max(peak, len(context)))
+    """Applies the rule as if a model had written `generated` after `prompt`."""
+    context = reduce(prompt, markers)
+    peaks = [len(context) + reduction.erased + 1 for _, reduction in follow(context, list(generated), markers)]
+    return Replay(context, len(peaks), max([len(context), *peaks]))

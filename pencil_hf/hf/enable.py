@@ -2,17 +2,19 @@
 
 from collections.abc import Sequence
 from itertools import count
+from typing import Any
 
 import torch
 from tokenizers import AddedToken
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from ..core.architecture import check_architecture, context_limit, unwrap
 from ..core.markers import DEFAULT_SPELLINGS, SPELLINGS_KEY, marker_ids, marker_spellings
-from ..core.mixin import attach_generate
 from ..core.rule import Markers
-from ..core.support import check_architecture, context_limit
+from ..core.settings import token_ids
 from ..training.lora import remember_untrained_markers
-from .hub import make_shareable
+from .hub import companion_writer
+from .loading import attach_rule
 
 # For a tokenizer that already uses one of the default spellings, as BERT's does [SEP].
 SPARE_SPELLINGS = ("[PENCIL_CALL]", "[PENCIL_SEP]", "[PENCIL_RETURN]")
@@ -22,19 +24,19 @@ RELATED_WORDS = ("call", "answer", "return")
 def enable_pencil(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, *, markers: Sequence[str] | None = None
 ) -> None:
-    """Makes `model.generate(..., pencil=True)` work, in place. Safe to call twice.
+    """Makes `model` follow the rule, in `forward` and in `generate`, in place. Safe to call twice.
 
     Markers that the tokenizer lacks are added, with embeddings that leave the model's greedy output unchanged. The
     tokenizer learns the model's context length, and the model the tokenizer's end token. From here on
-    `save_pretrained` and `push_to_hub` also write the tokenizer, a model card and the code with which others
-    generate without this package.
+    `save_pretrained` and `push_to_hub` also write the tokenizer, a model card and the code with which the
+    model follows the rule without this package.
 
     Args:
         model: A causal language model, bare or wrapped by PEFT.
         tokenizer: Its tokenizer.
         markers: Other spellings for `[CALL]`, `[SEP]` and `[RETURN]`. The tokenizer remembers them when saved.
     """
-    model = model.get_base_model() if hasattr(model, "get_base_model") else model
+    model = unwrap(model)
     check_architecture(model.config)
     if model.get_output_embeddings() is None:
         raise ValueError(
@@ -50,8 +52,7 @@ def enable_pencil(
         _add_embeddings(model, marker_ids(tokenizer), vocabulary)
     model.config.pencil = marker_ids(tokenizer).to_config()
     _align(model, tokenizer)
-    attach_generate(model)
-    make_shareable(model, tokenizer)
+    attach_rule(model, companion_writer(model, tokenizer))
 
 
 def _choose_spellings(tokenizer: PreTrainedTokenizerBase, wanted: Sequence[str] | None) -> tuple[str, ...]:
@@ -90,26 +91,50 @@ def _add_embeddings(model: PreTrainedModel, markers: Markers, old_vocabulary: di
 
     Its logit is then an average of other logits, so it is never the greedy choice until it has been trained.
     """
-    rows = model.get_input_embeddings().weight.shape[0]
+    layers = [model.get_input_embeddings(), model.get_output_embeddings()]
+    rows = layers[0].weight.shape[0]
     known = min(rows, max(old_vocabulary.values()) + 1)
     if max(markers) >= rows:  # Some tables have rows to spare, and must not shrink.
+        if any(_base_layer(layer) is not layer for layer in layers):
+            raise ValueError(
+                "The embeddings have no rows for the markers, and an adapter wraps them. Call enable_pencil on the "
+                "base model, before the adapter is added or loaded."
+            )
         model.resize_token_embeddings(max(markers) + 1, mean_resizing=False)
-    head = model.get_output_embeddings()
-    bias = [head.bias] if getattr(head, "bias", None) is not None else []
-    for table in {model.get_input_embeddings().weight, head.weight, *bias}:
+        layers = [model.get_input_embeddings(), model.get_output_embeddings()]
+    new = {marker: index for index, marker in enumerate(markers) if marker >= known}
+    for table, copies in _tables(layers, list(new)).items():
         average = table[:known].mean(dim=0, dtype=torch.float32)
-        for index, (marker, word) in enumerate(zip(markers, RELATED_WORDS, strict=True)):
-            if marker >= known:
-                table[marker] = (average + table[old_vocabulary.get(word, index) % known]) / 2
-    if min(markers) >= known:
+        for marker, index in new.items():
+            row = (average + table[old_vocabulary.get(RELATED_WORDS[index], index) % known]) / 2
+            for each in (table, *copies):
+                each[marker] = row
+    if len(new) == len(markers) and _base_layer(layers[1]) is layers[1]:
         remember_untrained_markers(model, markers)
+
+
+def _tables(layers: list[Any], rows: list[int]) -> dict[torch.Tensor, list[torch.Tensor]]:
+    """The base model's tables, each with an adapter's copies of it. A copy whose `rows` differ has learned them."""
+    tables: dict[torch.Tensor, list[torch.Tensor]] = {}
+    for layer in layers:
+        for name in ("weight", "bias"):
+            if (table := getattr(_base_layer(layer), name, None)) is not None:
+                copies = [getattr(each, name) for each in getattr(layer, "modules_to_save", {}).values()]
+                tables.setdefault(table, []).extend(each for each in copies if torch.equal(each[rows], table[rows]))
+    return tables
+
+
+def _base_layer(layer: Any) -> Any:
+    """The model's own layer, under any of PEFT's wrappers."""
+    for name in ("token_adapter", "original_module", "base_layer"):
+        layer = getattr(layer, name, layer)
+    return layer
 
 
 def _align(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
     if context := context_limit(model.config):
         tokenizer.model_max_length = context
     # Every trace ends with the tokenizer's end token, so generation has to stop there.
-    ends = model.generation_config.eos_token_id
-    ends = [ends] if isinstance(ends, int) else list(ends or ())
+    ends = token_ids(model.generation_config.eos_token_id)
     if tokenizer.eos_token_id is not None and tokenizer.eos_token_id not in ends:
         model.generation_config.eos_token_id = [tokenizer.eos_token_id, *(end for end in ends if end < len(tokenizer))]

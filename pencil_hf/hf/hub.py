@@ -7,7 +7,9 @@ from pathlib import Path
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 from transformers.models.auto import tokenization_auto
 
-from ..core.saving import write_code, write_with_model
+from ..core.architecture import unwrap
+from ..core.attach import is_attached
+from ..core.saving import Writer, write_code
 from ..model_card import CARD, Description, write_model_card
 
 PLAIN_MODULE = "tokenization_plain"
@@ -20,9 +22,9 @@ class PlainTokenizer(PreTrainedTokenizerFast):
 """
 
 
-def make_shareable(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
-    """From now on, each folder that `model` is saved in or pushed from works without this package."""
-    write_with_model(model, partial(_write_companions, model, tokenizer))
+def companion_writer(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> Writer:
+    """Writes what a saved folder needs to work without this package."""
+    return partial(_write_companions, model, tokenizer)
 
 
 def describe_model(
@@ -32,7 +34,7 @@ def describe_model(
     summary: str = "",
     results: Mapping[str, Mapping[str, float]] | None = None,
 ) -> None:
-    """Sets what the model card says, for every later `save_pretrained` and push, `Trainer`'s included.
+    """Sets what the model card says, for every later `save_pretrained` and `push_to_hub`.
 
     Args:
         model: A model that has been through `enable_pencil`.
@@ -40,17 +42,16 @@ def describe_model(
         summary: Markdown that says what the model does.
         results: For each test set, its metrics: `{"unseen problems": {"accuracy": 0.97, "peak context": 45}}`.
     """
-    model = model.get_base_model() if hasattr(model, "get_base_model") else model
-    writer = getattr(model.save_pretrained, "args", [None])[-1]
-    if getattr(writer, "func", None) is not _write_companions:
+    model = unwrap(model)
+    if not is_attached(model) or getattr(model.save_pretrained.args[-1], "func", None) is not _write_companions:
         raise ValueError("Call enable_pencil(model, tokenizer) before describe_model.")
     model.pencil_description = Description(prompt, summary, results or {})
 
 
 def _write_companions(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, folder: Path, repo_id: str | None
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, folder: str | Path, repo_id: str | None
 ) -> None:
-    write_code(folder)
+    write_code(folder := Path(folder))
     _save_tokenizer(tokenizer, model.config.model_type, folder)
     if description := getattr(model, "pencil_description", None):
         write_model_card(folder, description, repo_id)

@@ -17,23 +17,21 @@ class BlockAttention(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, blocks: list[Block], dropout: float, softcap: float | None
-    ) -> Tensor:
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, blocks: list[Block], dropout: float) -> Tensor:
         heads, tokens, size = len(query), query.shape[1], value.shape[-1]
         key, value, output = key.contiguous(), value.contiguous(), value.new_empty(tokens, heads, size)
         kept, dropped = [], []
-        room = KEPT_WEIGHTS if any(ctx.needs_input_grad) and not softcap else 0
+        room = KEPT_WEIGHTS if any(ctx.needs_input_grad) else 0
         for block in blocks:
             keys, values = _live(block, key, value)
-            weights = _weights(block, _scores(_stacked(block, query, len(key)), keys, softcap))
+            weights = _weights(block, _stacked(block, query, len(key)), keys)
             if (room := room - weights.numel()) >= 0:
                 kept.append(weights)
             if dropout:
                 dropped.append(torch.rand_like(weights, dtype=torch.float32) < dropout)
                 weights = _drop(weights, dropped[-1], dropout)
             output[block.queries] = torch.bmm(weights, values).view(heads, -1, size).transpose(0, 1)
-        ctx.blocks, ctx.dropout, ctx.softcap, ctx.kept = blocks, dropout, softcap, len(kept)
+        ctx.blocks, ctx.dropout, ctx.kept = blocks, dropout, len(kept)
         ctx.save_for_backward(query, key, value, *kept, *dropped)
         return output
 
@@ -47,22 +45,15 @@ class BlockAttention(torch.autograd.Function):
         for index, block in enumerate(ctx.blocks):
             queries, d_attended = _stacked(block, query, len(key)), _stacked(block, d_output, len(key))
             keys, values = _live(block, key, value)
-            if index < len(kept):
-                weights = kept[index]
-            else:
-                scores = _scores(queries, keys, ctx.softcap)
-                slopes = 1 - (scores / ctx.softcap) ** 2 if ctx.softcap else 1
-                weights = _weights(block, scores)
+            weights = kept[index] if index < len(kept) else _weights(block, queries, keys)
             used, d_weights = weights, torch.bmm(d_attended, values.mT)
             if ctx.dropout:
                 used, d_weights = (_drop(each, dropped[index], ctx.dropout) for each in (weights, d_weights))
             d_value.add(block, torch.bmm(used.mT, d_attended))
             d_scores = torch._softmax_backward_data(d_weights, weights, -1, weights.dtype, grad_input=d_weights)
-            if ctx.softcap:
-                d_scores *= slopes
             d_query[:, block.queries] = torch.bmm(d_scores, keys).view(len(query), -1, query.shape[-1])
             d_key.add(block, torch.bmm(d_scores.mT, queries))
-        return d_query, d_key.total(), d_value.total(), None, None, None
+        return d_query, d_key.total(), d_value.total(), None, None
 
 
 def _live(block: Block, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
@@ -77,15 +68,10 @@ def _stacked(block: Block, states: Tensor, key_heads: int) -> Tensor:
     return states[:, block.queries].contiguous().view(key_heads, -1, states.shape[-1])
 
 
-def _scores(queries: Tensor, keys: Tensor, softcap: float | None) -> Tensor:
+def _weights(block: Block, queries: Tensor, keys: Tensor) -> Tensor:
     scores = torch.bmm(queries, keys.mT)
-    return softcap * torch.tanh(scores / softcap) if softcap else scores
-
-
-def _weights(block: Block, scores: Tensor) -> Tensor:
-    """In the memory of `scores`."""
-    queries, last_keys = block.bias.shape
-    scores.view(-1, queries, scores.shape[-1])[..., -last_keys:].add_(block.bias)
+    count, last_keys = block.bias.shape
+    scores.view(-1, count, scores.shape[-1])[..., -last_keys:].add_(block.bias)
     return torch.softmax(scores, -1, out=scores)
 
 

@@ -32,11 +32,13 @@ class Block(NamedTuple):
     kept: int  # how many of them are the previous block's first
     bias: Tensor  # [queries, last keys]: 0 or -inf. Every query sees the keys before these.
 
+    def to(self, device: torch.device, dtype: torch.dtype) -> "Block":
+        return self._replace(keys=self.keys.to(device), bias=self.bias.to(device, dtype))
 
-def plan_blocks(erased_at: Tensor, window: int | None, dtype: torch.dtype) -> list[Block]:
+
+def plan_blocks(erased_at: Tensor, window: int | None) -> list[Block]:
     sees = visibility(erased_at, window)
-    indices = torch.arange(len(erased_at), device=erased_at.device)
-    zero = torch.zeros((), dtype=dtype, device=erased_at.device)
+    indices = torch.arange(len(erased_at))
     live, blocks = indices[:0], []
     for first in range(0, len(indices), BLOCK):
         queries = indices[first : first + BLOCK]
@@ -44,7 +46,7 @@ def plan_blocks(erased_at: Tensor, window: int | None, dtype: torch.dtype) -> li
         kept, live = _leading(survives), live[survives]
         seen_by_all = _leading(erased_at[live] > queries[-1]) if window is None else 0
         live = torch.cat([live, queries])
-        bias = torch.where(sees(queries[:, None], live[seen_by_all:]), zero, -torch.inf)
+        bias = torch.where(sees(queries[:, None], live[seen_by_all:]), 0.0, -torch.inf)
         # The matrix library builds a kernel for each new shape, so shapes are rounded up.
         padding = (0, -len(live) % KEY_MULTIPLE)
         blocks.append(

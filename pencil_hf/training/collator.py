@@ -1,83 +1,75 @@
-"""The data collator for `Trainer`."""
+"""The padding-free data collator."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
-from transformers.activations import GELUTanh, NewGELUActivation
 
+from ..core.architecture import context_limit
+from ..core.attach import is_attached
 from ..core.markers import marker_ids
-from ..core.support import check_architecture, context_limit
-from ..core.twin import has_hooks
-from .attention import packed_mask, use_packed_attention
-from .lora import refuse_frozen_markers
-from .packing import UNSUPERVISED, PackedRow
+from .packing import UNSUPERVISED, cut_into_windows
 
 
 class PencilCollator:
-    """Packs a batch of unreduced traces into one unpadded row, for which `model(**batch).loss` is PENCIL's loss.
+    """Lays a batch's rows end to end, without padding. An enabled model knows where each starts by its `position_ids`.
+
+    Any other collator gives the same loss. This one spares the LM head the padding, and checks the traces.
 
     Args:
         tokenizer: Knows the markers, as after `enable_pencil`. It needs no pad token.
-        model: The model to train. Its attention learns to read packed rows, and reads other inputs as before.
-            GPT-2's GELU gives way to PyTorch's fused one.
-
-    The trace `Q [CALL] t [SEP] a [RETURN] </s>`, with `Q` as its prompt, becomes:
-
-    ```
-    input_ids     Q       [CALL]  t      [SEP]  a         a     a
-    position_ids  0       1       2      3      4         1     0
-    shift_labels  [CALL]  t       [SEP]  a      [RETURN]  </s>  -100
-    erased at     6       5       5      5      5         6     7     (carried by attention_mask)
-    ```
-
-    The last column is a spare: `labels`, which is `shift_labels` one place later, needs it for the last target.
+        model: If given, it must be enabled, and its context limits the rows'. It is not changed.
     """
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, model: PreTrainedModel) -> None:
-        check_architecture(model.config)
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, model: PreTrainedModel | None = None) -> None:
+        if model is not None and not is_attached(model):
+            raise ValueError("This model does not follow the rule. Call enable_pencil(model, tokenizer) first.")
         self.tokenizer = tokenizer  # Trainer saves it with each checkpoint
         self.markers = marker_ids(tokenizer)
-        self.max_context = context_limit(model.config)
-        use_packed_attention(model)
-        _fuse_gelu(model)
-        refuse_frozen_markers(model)
+        self.max_context = None if model is None else context_limit(model.config)
+        self.replicas = _data_parallel_replicas()
 
     def __call__(self, examples: Sequence[Mapping[str, Any]]) -> dict[str, torch.Tensor]:
-        row = PackedRow()
+        rows: list[list[np.ndarray]] = [[] for _ in range(self.replicas)]
+        lengths = [0] * self.replicas
         for index, example in enumerate(examples):
-            if "input_ids" not in example or "labels" not in example:
-                raise ValueError("Each example needs 'input_ids' and 'labels': pass the data through tokenize_traces.")
-            if "seq_lengths" in example and sum(example["seq_lengths"]) != len(example["input_ids"]):
-                raise ValueError("A trace was cut after tokenize_traces. With TRL, set SFTConfig(max_length=None).")
-            if 0 in example.get("attention_mask", ()):
-                raise ValueError("A row is padded, and its padding would be read as text. Give rows without padding.")
             try:
-                row.add(_as_list(example["input_ids"]), _as_list(example["labels"]), self.markers, self.max_context)
+                columns = self._columns(example)
             except ValueError as error:
                 raise ValueError(f"Row {index} of the batch: {error}.") from None
-        row.close()
-        tokens, positions, targets, erased_at = torch.from_numpy(
-            np.array([row.tokens, row.positions, row.targets, row.erased_at], dtype=np.int64)
+            shortest = lengths.index(min(lengths))
+            rows[shortest].append(columns)
+            lengths[shortest] += columns.shape[1]
+        batch = np.zeros((4, self.replicas, max(lengths)), dtype=np.int64)
+        batch[1] = UNSUPERVISED
+        batch[3, :, 0] = 1  # A replica that gets no example still reads a token.
+        for number, (row, length) in enumerate(zip(rows, lengths, strict=True)):
+            if row:
+                batch[:, number, :length] = np.concatenate(row, axis=1)
+        return dict(
+            zip(("input_ids", "labels", "position_ids", "attention_mask"), torch.from_numpy(batch), strict=True)
         )
-        return {
-            "input_ids": tokens[None],
-            "position_ids": positions[None],
-            "attention_mask": packed_mask(erased_at),
-            "shift_labels": targets[None],
-            # Models compute a loss only when given `labels`, and label smoothing reads nothing else.
-            "labels": torch.cat([targets.new_full((1,), UNSUPERVISED), targets[:-1]])[None],
-        }
+
+    def _columns(self, example: Mapping[str, Any]) -> np.ndarray:
+        if "input_ids" not in example or "labels" not in example:
+            raise ValueError("it needs 'input_ids' and 'labels': pass the data through tokenize_traces")
+        ids, labels = _as_list(example["input_ids"]), _as_list(example["labels"])
+        if "seq_lengths" in example and sum(example["seq_lengths"]) != len(ids):
+            raise ValueError("it was cut after tokenize_traces. With TRL, set SFTConfig(max_length=None)")
+        if 0 in example.get("attention_mask", ()):
+            raise ValueError("it is padded, and its padding would be read as text. Give rows without padding")
+        for _ in cut_into_windows(ids, labels, self.markers, window=max(len(ids), 1), max_context=self.max_context):
+            pass
+        # The first label would be asked of the row before.
+        return np.stack([ids, [UNSUPERVISED, *labels[1:]], np.arange(len(ids)), np.ones(len(ids), dtype=np.int64)])
 
 
-def _fuse_gelu(model: PreTrainedModel) -> None:
-    """GPT-2 spells its GELU out in eight slow operations. This is the same function in one."""
-    for parent in list(model.modules()):
-        for name, child in parent.named_children():
-            if type(child) is NewGELUActivation and not has_hooks(child):
-                parent.register_module(name, GELUTanh().train(child.training))
+def _data_parallel_replicas() -> int:
+    """With several GPUs and no launcher, `Trainer` gives each a part of the batch, and counts on each getting one."""
+    return 1 if "LOCAL_RANK" in os.environ else max(torch.cuda.device_count(), 1)
 
 
 def _as_list(values: Any) -> list[int]:

@@ -1,27 +1,32 @@
 import pytest
 
-from pencil_hf.core import generate as entry
-from pencil_hf.core.flat import FlatPasses
-from pencil_hf.core.padded import PaddedPasses
+from pencil_hf.core import engine as core
+from pencil_hf.core.scheduler import Scheduler
+from pencil_hf.runners.cpu.runner import CpuRunner
+from pencil_hf.runners.engine import Engine
 
 
-@pytest.fixture(params=["flat", "padded"])
-def layout(request, monkeypatch):
-    """Runs a test on the CPU's fast path, and on the one for GPUs and other models."""
-    if request.param == "padded":
-        monkeypatch.setattr(entry, "runs_flat", lambda model: False)
+@pytest.fixture(params=["compiled", "packed", "plain"])
+def runner(request, monkeypatch):
+    """Runs a float32 test on the compiled program, on packed rows through `forward`, and as a saved model does."""
+    if request.param == "packed":
+        monkeypatch.setattr(CpuRunner, "_program", lambda self: None)
+    if request.param == "plain":
+        monkeypatch.setattr(Engine, "make_runner", core.Engine.make_runner)
+        monkeypatch.setattr(Engine, "make_proposer", core.Engine.make_proposer)
     return request.param
 
 
 @pytest.fixture
 def passes(monkeypatch):
-    """For each forward pass: who made it, and the unread and the drafted tokens of each row."""
+    """For each forward pass: its runner, and the unread and the drafted tokens of each sequence."""
     log = []
-    for cls in (FlatPasses, PaddedPasses):
 
-        def logged(self, rows, drafts, call=cls.__call__):
-            log.append((self, [len(row.context) - row.cached for row in rows], [len(draft) for draft in drafts]))
-            return call(self, rows, drafts)
+    def logged(self, schedule=Scheduler.schedule):
+        chunks = schedule(self)
+        drafted = [len(chunk.draft) for chunk in chunks]
+        log.append((self.runner, [len(chunk.tokens) - len(chunk.draft) for chunk in chunks], drafted))
+        return chunks
 
-        monkeypatch.setattr(cls, "__call__", logged)
+    monkeypatch.setattr(Scheduler, "schedule", logged)
     return log

@@ -1,34 +1,52 @@
 """The slow, plain way to generate under the rule, and models that use the markers often."""
 
+import oracle
 import torch
+import transformers as hf
+from oracle import can_return, reduced
 from tiny import END, MARKERS, VOCABULARY, tiny_model
 
-from pencil_hf.core.mixin import attach_generate
-from pencil_hf.core.rule import find_reduction, replay
+from pencil_hf.hf.loading import attach_rule
 
 CALL, SEP, RETURN = MARKERS
 
 
 def pencil_model(family="gpt2", **settings):
     model = tiny_model(family, **settings)
-    attach_generate(model)
+    attach_rule(model)
     return model
 
 
-@torch.no_grad()
-def next_logits(model, context):
-    return model(torch.tensor([context]), use_cache=False).logits[0, -1]
+def stock_model(model_type, dtype=torch.float32, **settings):
+    """Any architecture at a small size, under the rule."""
+    sizes = {"hidden_size": 64, "intermediate_size": 72, "num_hidden_layers": 2, "num_attention_heads": 4}
+    tokens = {"vocab_size": 16, "bos_token_id": END, "eos_token_id": END, "pad_token_id": None}
+    config = hf.AutoConfig.for_model(model_type)
+    optional = {"num_key_value_heads": 2, "head_dim": 16, "sliding_window": 7}
+    optional = {name: value for name, value in optional.items() if name in config.to_dict()}
+    config = hf.AutoConfig.for_model(model_type, **sizes | tokens | optional | {"initializer_range": 0.1} | settings)
+    config.pencil = MARKERS.to_config()
+    torch.manual_seed(0)
+    model = hf.AutoModelForCausalLM.from_config(config).to(dtype).eval()
+    for parameter in model.parameters():
+        if parameter.ndim == 1:  # Biases and norms start as zeros and ones, which would hide their misuse.
+            parameter.data += 0.1 * torch.randn_like(parameter)
+    attach_rule(model)
+    return model
+
+
+next_logits = torch.no_grad()(oracle.next_logits)
 
 
 def naive_trace(model, prompt, budget, ends=(END,)):
     """Greedy tokens, each from a fresh forward pass over the reduced context."""
-    trace, context = [], prompt
+    trace, context = [], reduced(prompt, MARKERS)
     while len(trace) < budget and 0 < len(context) <= model.config.max_position_embeddings:
         logits = next_logits(model, context)
-        if not find_reduction(context, MARKERS):
+        if not can_return(context, MARKERS):
             logits[RETURN] = -torch.inf
         trace.append(int(logits.argmax()))
-        context = replay(prompt, trace, MARKERS).context
+        context = reduced(prompt + trace, MARKERS)
         if trace[-1] in ends:
             break
     return trace
@@ -48,7 +66,7 @@ def batch(prompts, side="left"):
 
 
 def run(model, prompts, **settings):
-    return model.generate(**batch(prompts), pencil=True, return_dict_in_generate=True, output_trace=True, **settings)
+    return model.generate(**batch(prompts), return_dict_in_generate=True, output_trace=True, **settings)
 
 
 class Script:
@@ -85,7 +103,7 @@ def random_trace(rng, length, words=range(4, VOCABULARY)):
 
 def contexts(prompt, trace):
     """The context from which each token of `trace` is predicted."""
-    return [replay(prompt, trace[:step], MARKERS).context for step in range(len(trace))]
+    return [reduced(prompt + trace[:step], MARKERS) for step in range(len(trace))]
 
 
 def assert_logits_are_fresh(model, scripts, tolerance, reference=None, every=1, **settings):

@@ -1,6 +1,7 @@
 """Each argument of `generate` works or is refused by name."""
 
 import re
+import warnings
 from pathlib import Path
 from threading import Thread
 
@@ -8,11 +9,11 @@ import pytest
 import torch
 import transformers as hf
 from generation.naive import CALL, RETURN, SEP, Script, batch, contexts, naive_trace, pencil_model, run
-from tiny import END, MARKERS
+from tiny import END, MARKERS, tiny_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from pencil_hf import PencilCache, PencilLogitsProcessor
-from pencil_hf.core.arguments import REFUSED
+from pencil_hf import PencilCache, PencilLogitsProcessor, word_tokenizer
+from pencil_hf.core.settings import REFUSED
 
 THOUGHT = [CALL, 6, 7, SEP, 8, RETURN, 9, END]
 
@@ -37,12 +38,12 @@ def forced(model, scripts, **settings):
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
-def test_sequences_are_the_prompt_as_given_then_the_survivors(model, side):
-    scripts = {(4,): THOUGHT, (5, CALL, 6, SEP, 7): [8, RETURN, END]}
+def test_sequences_are_the_prompt_as_given_then_its_closing_markers_and_the_survivors(model, side):
+    scripts = {(4,): THOUGHT, (5, CALL, 6, SEP, 7): [8, RETURN, END], (6,): [END]}
     inputs = batch(list(map(list, scripts)), side)
     sequences = model.generate(**inputs, pencil=True, logits_processor=[Script(scripts)], pad_token_id=15)
     assert torch.equal(sequences[:, :5], inputs["input_ids"])
-    assert sequences[:, 5:].tolist() == [[8, 9, END], [8, END, 15]]
+    assert sequences[:, 5:].tolist() == [[8, 9, END], [RETURN, 8, END], [END, 15, 15]]
     assert not sequences.is_inference()
 
 
@@ -72,11 +73,47 @@ def test_the_default_budget_suits_long_thoughts_and_max_length_counts_erased_tok
     assert forced(model, scripts).stop_reasons == ["end"]
     assert forced(model, scripts, max_length=30).generated_tokens == [28]
     assert forced(model, scripts, generation_config=hf.GenerationConfig(max_new_tokens=7)).generated_tokens == [7]
+    model.generation_config.max_new_tokens = 9
+    assert forced(model, scripts).generated_tokens == [9]
+    assert forced(model, scripts, max_length=30).generated_tokens == [28]
+    assert forced(model, scripts, generation_config=hf.GenerationConfig(max_length=256)).generated_tokens == [254]
 
 
-def test_a_bare_tensor_of_unfinished_rows_warns(model):
-    with pytest.warns(UserWarning, match="1 used up max_new_tokens"):
-        model.generate(torch.tensor([[4]]), pencil=True, max_new_tokens=2, suppress_tokens=[END])
+def test_the_generation_config_can_turn_the_rule_off_and_on():
+    model, prompt = pencil_model(), torch.tensor([[4, CALL, 5, SEP, 6, RETURN]])
+    stock = tiny_model("gpt2").generate(prompt, max_new_tokens=12)
+    ours = model.generate(prompt, max_new_tokens=12)
+    assert not torch.equal(ours, stock)
+    assert torch.equal(model.generate(prompt, pencil=False, use_cache=False, max_new_tokens=12), stock)
+    assert torch.equal(model.generate(prompt, hf.GenerationConfig(pencil=False, max_new_tokens=12)), stock)
+    model.generation_config.pencil = False
+    assert torch.equal(model.generate(prompt, max_new_tokens=12), stock)
+    assert torch.equal(model.generate(prompt, hf.GenerationConfig(pencil=True, max_new_tokens=12)), ours)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"max_new_tokens": 2}, "1 used up max_new_tokens"),
+        ({"max_time": 0.0}, "max_time"),
+        ({"stopping_criteria": [lambda ids, scores: ids[:, -1] == 7]}, "inside a call"),
+    ],
+)
+def test_a_bare_tensor_of_unfinished_rows_warns_every_time(model, settings, cause):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("default")
+        for _ in range(3):
+            model.generate(torch.tensor([[4]]), logits_processor=[Script({(4,): THOUGHT})], **settings)
+    assert [cause in str(each.message) for each in caught] == [True] * 3
+    assert forced(model, {(4,): THOUGHT}, **settings).finished == [False]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("last", [9, END])
+def test_an_answer_is_finished_and_does_not_warn(model, last):
+    settings = {"stopping_criteria": [lambda ids, scores: ids[:, -1] == last]}
+    model.generate(torch.tensor([[4]]), logits_processor=[Script({(4,): THOUGHT})], **settings)
+    assert forced(model, {(4,): THOUGHT}, **settings).finished == [True]
 
 
 def test_minimum_length_counts_erased_tokens(model):
@@ -123,7 +160,7 @@ def test_scores_and_logits_have_an_entry_for_each_generated_token(model):
 def test_without_markers_the_result_is_the_stock_one(model, settings):
     settings = batch([[4, 5, 6], [7, 8, 9]]) | settings | {"suppress_tokens": list(MARKERS), "max_new_tokens": 20}
     ours = model.generate(**settings, pencil=True, return_dict_in_generate=True)
-    assert torch.equal(ours.sequences, model.generate(**settings))
+    assert torch.equal(ours.sequences, model.generate(**settings, pencil=False))
 
 
 def test_an_unmatched_return_is_forbidden_unless_allowed(model):
@@ -145,6 +182,13 @@ def test_stop_strings_match_the_live_context(model, tokenizer):
     output = forced(model, {(4,): THOUGHT, (5,): THOUGHT}, stop_strings=["ae"], tokenizer=tokenizer)
     assert output.stop_reasons == ["criteria", "end"]
     assert output.traces == [THOUGHT[:6], THOUGHT]
+
+
+def test_stop_strings_work_on_whole_words(model):
+    words = word_tokenizer(["one", "two", "three", "é"])  # ids 6 to 9, and no token for any other word
+    scripts = {(4,): [6, 8, 7, 8, 9, END], (5,): [9, 9, END], (7, 8): [6, END]}
+    output = forced(model, scripts, stop_strings=["two thr", "é é"], tokenizer=words)
+    assert output.traces == [[6, 8, 7, 8], [9, 9], [6, END]]
 
 
 def test_max_time_stops_a_row(model):
@@ -198,9 +242,11 @@ def test_the_pipeline_returns_what_survives(model, tokenizer):
     assert results == [[{"generated_text": "abef"}], [{"generated_text": "c[CALL]df"}]]
 
 
-def test_an_empty_pencil_cache_is_used(model):
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_only_an_empty_pencil_cache_is_accepted(model):
     cache = PencilCache()
     assert run(model, [[4, 5]], past_key_values=cache, max_new_tokens=9).traces == [naive_trace(model, [4, 5], 9)]
+    model(torch.tensor([[4]]), past_key_values=cache)
     with pytest.raises(NotImplementedError, match="past_key_values"):
         run(model, [[4, 5]], past_key_values=cache)
 
@@ -230,7 +276,9 @@ def test_refusals_name_the_argument(model, name, value):
         run(model, [[4]], **{name: value})
 
 
-@pytest.mark.parametrize(("prompts", "cause"), [([[4], [4] * 65], "Prompt 1 has 65"), ([[], [4]], "Prompt 0 has 0")])
+@pytest.mark.parametrize(
+    ("prompts", "cause"), [([[4], [4] * 65], "Prompt 1: .* has 65"), ([[], [4]], "Prompt 0: .* has 0")]
+)
 def test_a_prompt_that_does_not_fit_is_refused(model, prompts, cause):
     with pytest.raises(ValueError, match=cause):
         run(model, prompts)

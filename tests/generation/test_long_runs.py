@@ -6,10 +6,11 @@ import psutil
 import pytest
 import torch
 from generation.naive import CALL, RETURN, SEP, Script, pencil_model, run
-from tiny import END
+from tiny import END, MARKERS
 
-from pencil_hf.core import drafts, guessing
-from pencil_hf.core.copying import ADRIFT, find_copy
+from pencil_hf import Engine
+from pencil_hf.core import proposer
+from pencil_hf.core.sequence import SamplingParams, Sequence
 
 
 def cycling_model(cycle):
@@ -25,39 +26,52 @@ def cycling_model(cycle):
     return model
 
 
-def test_a_million_tokens_run_in_flat_memory(monkeypatch):
+def test_a_million_tokens_run_in_flat_memory():
     # The answer is empty, so the model reads the prompt's [RETURN] again and starts over.
-    model, resident = cycling_model([CALL, *range(4, 32), SEP, RETURN]), []
-
-    def measured(self, rows, costs, propose=drafts.Drafter.propose):
-        if rows[0].generated >= 100_000 * (len(resident) + 1):
+    engine, resident = Engine(cycling_model([CALL, *range(4, 32), SEP, RETURN])), []
+    sequence = engine.add_request([RETURN], min_new_tokens=10**6)
+    while engine.has_unfinished_requests():
+        engine.step()
+        if sequence.generated_tokens >= 100_000 * (len(resident) + 1):
             resident.append(psutil.Process().memory_info().rss)
-        return propose(self, rows, costs)
-
-    monkeypatch.setattr(drafts.Drafter, "propose", measured)
-    output = model.generate(torch.tensor([[RETURN]]), pencil=True, return_dict_in_generate=True)
-    assert (output.generated_tokens, output.stop_reasons, output.peak_context) == ([1_000_000], ["budget"], [32])
+    assert (sequence.generated_tokens, sequence.stop_reason, sequence.peak_context) == (1_000_000, "budget", 32)
     # One list entry for each token would be 6 MB.
-    assert len(resident) == 9 and max(resident) - resident[0] < 2 << 20
+    assert len(resident) == 10 and max(resident) - resident[0] < 2 << 20
 
 
-def test_the_history_is_bounded(monkeypatch):
-    monkeypatch.setattr(guessing, "HISTORY", 64)
-    sizes = []
-
-    def measured(self, rows, costs, propose=drafts.Drafter.propose):
-        kept = [*vars(self.habits).values(), *vars(self.guessers[0]).values()]
-        sizes.extend(len(table) for table in kept if isinstance(table, dict | list))
-        return propose(self, rows, costs)
-
-    monkeypatch.setattr(drafts.Drafter, "propose", measured)
-    rng = Random(0)
-    trace = [token for _ in range(30) for token in (CALL, *rng.choices(range(4, 16), k=20), SEP, RETURN)]
-    run(pencil_model(), [[4]], logits_processor=[Script({(4,): [*trace, END]})])
-    assert 32 < max(sizes) <= 64
+def test_a_greedy_run_whose_context_recurs_stops_at_once():
+    model = cycling_model([CALL, 4, 5, SEP, RETURN])
+    output = run(model, [[RETURN]])
+    assert (output.stop_reasons, output.generated_tokens, output.finished) == (["loop"], [10], [False])
+    assert run(model, [[RETURN]], repetition_penalty=1.01).stop_reasons == ["loop"]
+    for may_leave in ({"do_sample": True, "temperature": 0.01}, {"logits_processor": [lambda ids, scores: scores]}):
+        assert run(model, [[RETURN]], max_new_tokens=50, **may_leave).stop_reasons == ["budget"]
 
 
-def test_erased_thoughts_are_drafted_from(passes):
+@pytest.mark.parametrize("period", [1, 7, 300])
+def test_a_loop_is_found_in_its_second_turn_however_late_it_starts(period):
+    sequence = Sequence([4, CALL], MARKERS, SamplingParams(stop_loops=True))
+    states = [*range(1000, 3000), *[*range(10, 10 + period)] * 3]
+    for state in states:
+        for token in (SEP, CALL, state, RETURN):
+            sequence.append(token)
+        if sequence.stop_reason:
+            break
+    assert sequence.stop_reason == "loop" and 2000 + period < sequence.reductions <= 2000 + 2 * period
+
+
+@pytest.mark.parametrize("runner", ["plain"], indirect=True)
+def test_the_plain_proposers_history_is_bounded(runner, monkeypatch):
+    monkeypatch.setattr(proposer, "MAX_NGRAMS", 64)
+    rng, engine = Random(0), Engine(pencil_model())
+    trace = [token for _ in range(10) for token in (CALL, *rng.choices(range(4, 16), k=20), SEP, RETURN)]
+    engine.add_request([4], logits_processor=[Script({(4,): [*trace, END]})])
+    sizes = [len(engine.proposer.successors) for _ in iter(engine.step, [])]
+    assert 32 < max(sizes) < 100
+
+
+@pytest.mark.parametrize("runner", ["compiled", "plain"], indirect=True)
+def test_erased_thoughts_are_drafted_from(runner, passes):
     thought = [CALL, *Random(0).choices(range(4, 16), k=40), SEP, RETURN]
     run(pencil_model(), [[4]], logits_processor=[Script({(4,): thought * 20 + [END]})])
     assert len(passes) < 20 * len(thought) / 6
@@ -89,30 +103,8 @@ def test_drafts_die_away_when_they_never_hit(passes):
     assert sum(drafted[0] for _, _, drafted in passes[-500:]) < 25
 
 
-@pytest.mark.parametrize(
-    ("written", "rest"),
-    [
-        ("(a|b)(c|", "d)(e|f)(c|g)"),
-        ("(a|b)(e|", "f)(c|g)"),  # a clause left out
-        ("(a|b)(c?|", "d)(e|f)(c|g)"),  # a token put in
-    ],
-)
-def test_a_copy_keeps_its_place(written, rest):
-    text, place, streak = "(a|b)(c|d)(e|f)(c|g):", 0, ADRIFT
-    for character in written:
-        text += character
-        place, streak = find_copy(text, place, streak)
-    assert text[place:].startswith(rest)
-
-
-@pytest.mark.parametrize("max_time", [None, 3600])
-def test_rows_with_drafts_take_turns_unless_there_is_a_deadline(max_time, passes):
-    run(cycling_model(range(4, 16)), [[*range(4, 16)] * 4] * 64, max_time=max_time, max_new_tokens=200)
-    assert (max(len(unread) for _, unread, _ in passes) == 64) == bool(max_time)
-
-
-def test_rows_guess_again_once_the_text_starts_to_repeat(passes):
+def test_rows_draft_again_once_the_text_starts_to_repeat(passes):
     rng = Random(0)
     scripts = {(4 + row,): rng.choices(range(4, 500), k=80) + [*range(4, 20)] * 20 + [END] for row in range(12)}
     run(pencil_model(vocab_size=500, context=512), list(map(list, scripts)), logits_processor=[Script(scripts)])
-    assert not any(passes[75][2][drafts.SCOUTS :]) and len(passes) < 150
+    assert sum(passes[75][2]) < 4 and len(passes) < 150

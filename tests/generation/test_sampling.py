@@ -5,9 +5,8 @@ from collections import Counter
 import pytest
 import torch
 from generation.naive import CALL, RETURN, SEP, next_logits, pencil_model, run
+from oracle import can_return, reduced
 from tiny import END, MARKERS
-
-from pencil_hf.core.rule import find_reduction, replay
 
 PROMPT = [4, 4, 4, 4, CALL, 4, 4, SEP, 4, 4]
 LENGTH, SAMPLES, TEMPERATURE, TOP_K = 4, 4000, 1.5, 3
@@ -16,9 +15,9 @@ LENGTH, SAMPLES, TEMPERATURE, TOP_K = 4, 4000, 1.5, 3
 def exact_distribution(model, trace=(), chance=1.0):
     if len(trace) == LENGTH or END in trace:
         return {trace: chance}
-    context = replay(PROMPT, trace, MARKERS).context
+    context = reduced([*PROMPT, *trace], MARKERS)
     logits = next_logits(model, context) / TEMPERATURE
-    if not find_reduction(context, MARKERS):
+    if not can_return(context, MARKERS):
         logits[RETURN] = -torch.inf
     top = logits.topk(TOP_K)
     branches = zip(top.indices.tolist(), top.values.softmax(0).tolist(), strict=True)
@@ -59,6 +58,15 @@ def test_a_seed_repeats_a_run():
         torch.manual_seed(seed)
         runs.append(run(model, [[4], [5, 6]], do_sample=True, max_new_tokens=50, suppress_tokens=[END]).traces)
     assert runs[0] == runs[1] != runs[2]
+
+
+def test_drafts_do_not_change_a_sample(passes):
+    model, runs = pencil_model(vocab_size=6, initializer_range=0.6), []
+    for drafts in (True, False):
+        torch.manual_seed(0)
+        settings = {"do_sample": True, "max_new_tokens": 100, "suppress_tokens": [END], "pencil_drafts": drafts}
+        runs.append(run(model, [[4], [5, 4]], **settings).traces)
+    assert runs[0] == runs[1] and sum(sum(drafted) for _, _, drafted in passes) > 50
 
 
 def test_a_sampled_return_always_matches():

@@ -28,7 +28,7 @@ args = TrainingArguments(
     use_cpu=True,
     disable_tqdm=True,
 )
-trainer = Trainer(model, args, PencilCollator(tokenizer, model=model), data)
+trainer = Trainer(model, args, PencilCollator(tokenizer, model=model), data, processing_class=tokenizer)
 trainer.train()
 model.push_to_hub("me/undescribed")
 
@@ -39,6 +39,7 @@ model.save_pretrained("folder")
 model.save_pretrained("folder", push_to_hub=True, repo_id="me/saved")
 args = TrainingArguments("final", hub_model_id="me/trainer", use_cpu=True)
 Trainer(model, args, PencilCollator(tokenizer, model=model)).push_to_hub()
+model.push_to_hub("me/trainer")  # adds our section to Trainer's card
 
 loaded = AutoModelForCausalLM.from_pretrained("me/pushed", trust_remote_code=True)
 enable_pencil(loaded, tokenizer)
@@ -48,6 +49,8 @@ inputs = tokenizer("fib 2 is", return_tensors="pt")
 output = model.eval().generate(
     **inputs, pencil=True, max_new_tokens=80, return_dict_in_generate=True, output_trace=True
 )
-stock = model.generate(**inputs, max_new_tokens=30)
+stock = model.generate(**inputs, pencil=False, max_new_tokens=30)
 expected = {"trace": output.traces[0], "reductions": output.reductions[0], "stock": stock[0].tolist()}
+ids = torch.tensor([inputs["input_ids"][0].tolist() + output.traces[0]])
+expected["loss"] = round(model(ids, labels=ids).loss.item(), 3)
 Path("expected.json").write_text(json.dumps(expected))

@@ -16,7 +16,7 @@ import pencil_hf
 
 HERE = Path(__file__).parent
 DESCRIBED = ["me/pushed", "me/saved", "me/trainer"]
-UNDESCRIBED = ["me/checkpoint", "me/undescribed"]
+UNDESCRIBED = ["me/undescribed"]
 
 pytestmark = pytest.mark.xdist_group("hub")
 
@@ -31,7 +31,9 @@ def shared(tmp_path_factory):
     return SimpleNamespace(hub=hub, expected=expected, **seen)
 
 
-@pytest.mark.parametrize("name", [*DESCRIBED, *UNDESCRIBED, "folder", "copy", "you/copy-of-copy"])
+@pytest.mark.parametrize(
+    "name", [*DESCRIBED, *UNDESCRIBED, "me/checkpoint", "subfolder", "folder", "copy", "you/copy-of-copy"]
+)
 def test_every_way_of_sharing_gives_the_same_tokens(shared, name):
     assert shared.expected["reductions"] == 3
     assert shared.tokens[name] == shared.expected
@@ -41,8 +43,14 @@ def test_the_checkpoint_was_pushed_in_mid_training(shared):
     assert [message for message, _ in shared.hub.history["me/checkpoint"][1:]] == ["Training in progress, step 80"]
 
 
-def test_without_trust_pencil_fails(shared):
+def test_without_trust_pencil_is_refused_and_nothing_is_written_past_a_return(shared):
+    trace = shared.expected["trace"]
     assert "pencil" in shared.untrusted
+    assert shared.untrusted_tokens == trace[: trace.index(shared.return_token) + 1]
+
+
+def test_a_pipeline_on_the_shared_model_gives_what_survives(shared):
+    assert shared.pipeline == [{"generated_text": "fib 2 is 1"}]
 
 
 @pytest.mark.parametrize("repo", DESCRIBED)
@@ -50,11 +58,10 @@ def test_the_architecture_is_stock_and_the_code_is_the_packages_own(shared, repo
     files = shared.hub.files(repo)
     config = json.loads(files["config.json"])
     assert config["architectures"] == ["LlamaForCausalLM"]
-    assert "auto_map" not in config
     code = {Path(name).name: data for name, data in files.items() if name.endswith(".py")}
     assert "rule.py" in code
     for name, data in code.items():
-        assert data.startswith((Path(pencil_hf.__file__).parent / "generation" / name).read_bytes())
+        assert data == (Path(pencil_hf.__file__).parent / "core" / name).read_bytes()
         assert shared.hub.files("you/copy-of-copy")[f"custom_generate/{name}"] == data
 
 

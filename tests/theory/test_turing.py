@@ -48,7 +48,9 @@ def test_random_machines_token_for_token(seed):
     output = transformer.model.generate(
         **inputs, pencil=True, max_new_tokens=200, return_dict_in_generate=True, output_trace=True
     )
-    assert transformer.tokenizer.convert_ids_to_tokens(output.traces[0]) == list(islice(trace_tokens(machine), 200))
+    written = transformer.tokenizer.convert_ids_to_tokens(output.traces[0])
+    assert written == list(islice(trace_tokens(machine), len(written) if output.stop_reasons == ["loop"] else 200))
+    assert output.stop_reasons != ["loop"] or len(list(islice(trace_tokens(machine), 2000))) == 2000
 
 
 def test_a_summary_rebuilds_the_configuration():

@@ -1,14 +1,15 @@
 """Runs a machine on its compiled transformer. All that it reports is read from the tokens that the model writes."""
 
+import sys
 import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import torch
-
 from ...core.markers import RETURN, SEP
 from ...core.rule import Markers, replay
+from ...core.sequence import SamplingParams, Sequence
 from ...hf.hub import describe_model
+from ...runners.engine import Engine
 from ..fasp import END, compile_program
 from .machine import Machine
 from .program import turing_program
@@ -61,11 +62,14 @@ class TuringTransformer:
         words = self.tokenizer.convert_ids_to_tokens(list(range(len(self.tokenizer))))
         spelled = step_tokens(machine)
         context = self._prompt(tape)
+        # A machine may go round in circles for as long as its budget of steps allows.
+        engine, ends = Engine(self.model), frozenset([self.tokenizer.eos_token_id])
+        sequence = engine.add_request(context, SamplingParams(sys.maxsize, eos_token_ids=ends, output_trace=True))
         steps = generated = peak = reductions = 0
         summarising, stop_reason, started = False, None, time.perf_counter()
         while stop_reason is None:
-            trace, reason = self._generate(context, min(len(context) + 2 * (max_steps - steps), TOKENS_AT_A_TIME))
-            stop_reason = {"end": "halt", "budget": None}.get(reason, reason)
+            trace = _stretch(engine, sequence, min(max_steps - steps + 1, TOKENS_AT_A_TIME))
+            stop_reason = "halt" if sequence.stop_reason == "end" else sequence.stop_reason
             for index, word in enumerate(map(words.__getitem__, trace)):
                 if steps == max_steps and word != END:
                     trace, stop_reason = trace[:index], "budget"
@@ -80,16 +84,17 @@ class TuringTransformer:
             seconds = time.perf_counter() - started
             yield Run(stop_reason, now.state, now.tape, now.nonblank, steps, generated, peak, reductions, seconds)
 
-    @torch.inference_mode()
-    def _generate(self, context: list[int], budget: int) -> tuple[list[int], str]:
-        input_ids = torch.tensor([context], device=self.model.device)
-        output = self.model.generate(
-            input_ids, pencil=True, max_new_tokens=budget, return_dict_in_generate=True, output_trace=True
-        )
-        return output.traces[0], output.stop_reasons[0]
-
     def _prompt(self, tape: str | None) -> list[int]:
         prompt, limit = prompt_tokens(self.machine, tape), self.model.config.max_position_embeddings
         if len(prompt) > limit:
             raise ValueError(f"The tape takes {len(prompt):,} tokens, and this model is exact on up to {limit:,}.")
         return self.tokenizer.convert_tokens_to_ids(prompt)
+
+
+def _stretch(engine: Engine, sequence: Sequence, length: int) -> list[int]:
+    """The next `length` tokens or a few more, or all that are left."""
+    trace: list[int] = []
+    sequence.trace = trace
+    while len(trace) < length and not sequence.stop_reason:
+        engine.step()
+    return trace

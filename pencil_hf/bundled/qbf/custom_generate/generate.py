@@ -1,1 +1,1 @@
-from pencil_hf.core.generate import generate  # noqa: F401
+from pencil_hf.hf.loading import generate  # noqa: F401

@@ -1,0 +1,1 @@
+from pencil_hf.hf.loading import PencilModel  # noqa: F401

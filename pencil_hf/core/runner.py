@@ -1,0 +1,157 @@
+"""The plain runner: padded batches over the paged cache, through the model's own `forward`, on any device."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import Cache
+
+from .architecture import additive_mask, attention_windows, forward_parameters, layer_masks
+from .forward import stock_forward
+from .internals import mask_reading_attention, reads_4d_masks, using_attention
+from .kv_cache import BLOCK_SIZE, KVCache
+from .sequence import Chunk, Sequence
+
+_lock = threading.Lock()
+_users: WeakKeyDictionary[Any, tuple[int, ExitStack]] = WeakKeyDictionary()
+
+
+class ModelRunner:
+    """Reads each sequence's new tokens after its cached ones, and gives logits.
+
+    A reduction and a rejected draft both just lower a sequence's cached length, so a runner need not know of either.
+    """
+
+    max_batch_tokens = 2048
+    max_prefill_tokens = 1024  # of one sequence in one pass
+    passes_per_turn = 1
+    speculates = True
+    # What a pass, and each sequence in it, costs beyond its tokens, counted in tokens. They set the drafts' length.
+    pass_cost, sequence_cost = 32.0, 1.0
+
+    def __init__(self, model: Any, cache: KVCache) -> None:
+        self.model, self.cache, self.modules = model, cache, list(model.modules())
+        self.windows = attention_windows(model.config)
+        self.parameters = forward_parameters(model)
+        self.device, self.dtype = model.device, model.dtype
+
+    def run(self, chunks: list[Chunk]) -> Tensor:
+        """The wanted logits of all the chunks, in order: `[sum(wanted), vocabulary]`."""
+        logits: dict[Sequence, Tensor] = {}
+        with self.evaluating():
+            for batch in _similar(chunks):
+                logits.update(zip((chunk.sequence for chunk in batch), self._run_padded(batch), strict=True))
+        return torch.cat([logits[chunk.sequence] for chunk in chunks])
+
+    def fork(self, source: Sequence, target: Sequence) -> None:
+        """Lets `target` go on from all but the last token of a prompt that `source` has read."""
+        self.cache.copy(source, target)
+
+    def release(self, sequence: Sequence) -> None:
+        self.cache.resize(sequence, 0)
+
+    def refresh(self) -> None:
+        """Called before a new request runs, for a runner that derives anything from the weights."""
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Turns off dropout and attention that misreads masks. Of several threads, the last to leave puts them back."""
+        model = self.model
+        with _lock:
+            users, changes = _users.get(model) or (0, ExitStack())
+            _users[model] = users + 1, changes
+            for module in self.modules:
+                if module.training:
+                    module.training = False
+                    changes.callback(setattr, module, "training", True)
+            if not reads_4d_masks(model.config):
+                changes.enter_context(using_attention(model.config, mask_reading_attention(model)))
+        try:
+            with stock_forward():
+                yield
+        finally:
+            with _lock:
+                if users := _users.pop(model)[0] - 1:
+                    _users[model] = users, changes
+                else:
+                    changes.close()
+
+    def _run_padded(self, chunks: list[Chunk]) -> list[Tensor]:
+        counts, starts = np.array([(len(chunk.tokens), chunk.start) for chunk in chunks]).T
+        width, blocks = counts.max(), -(-(starts + counts).max() // BLOCK_SIZE)
+        # Rows are padded on the left by repeating their first token, and the copies are not stored.
+        offsets = np.maximum(np.arange(width) - (width - counts)[:, None], 0)
+        tokens = np.array([chunk.tokens[:1] * (width - len(chunk.tokens)) + chunk.tokens for chunk in chunks])
+        table = np.array([(chunk.sequence.blocks + chunk.sequence.blocks[:1] * blocks)[:blocks] for chunk in chunks])
+        positions = starts[:, None] + offsets
+        real = np.flatnonzero(np.arange(width) >= (width - counts)[:, None])
+        slots = np.take_along_axis(table, positions // BLOCK_SIZE, 1) * BLOCK_SIZE + positions % BLOCK_SIZE
+        arrays = (tokens, positions, table, real, slots.ravel()[real])
+        input_ids, position_ids, *addresses = (torch.from_numpy(array).to(self.device) for array in arrays)
+
+        distances = position_ids[:, None, :, None] - torch.arange(blocks * BLOCK_SIZE, device=self.device)
+        mask = layer_masks(
+            self.windows,
+            lambda window: additive_mask(
+                (distances >= 0) & (distances < window) if window else distances >= 0, self.dtype
+            ),
+        )
+        cache = PagedView(self.cache, *addresses)
+        inputs = {"cache" if "cache" in self.parameters else "past_key_values": cache}
+        if "logits_to_keep" in self.parameters:
+            inputs["logits_to_keep"] = max(1, *(chunk.wanted for chunk in chunks))  # type: ignore[assignment]
+        logits = self.model(
+            input_ids=input_ids,
+            position_ids=position_ids,
+            attention_mask=mask,
+            use_cache=True,
+            return_dict=True,
+            **inputs,
+        ).logits
+        if not self.cache.pools:
+            raise NotImplementedError(f"PENCIL needs a key-value cache, which {type(self.model).__name__} ignores.")
+        return [rows[len(rows) - chunk.wanted :] for chunk, rows in zip(chunks, logits, strict=True)]
+
+
+class PagedView(Cache):
+    """The paged cache as a model sees it in one pass: new keys and values go in, and each row's blocks come out."""
+
+    def __init__(self, cache: KVCache, table: Tensor, real: Tensor, slots: Tensor) -> None:
+        super().__init__(layers=[])
+        self.cache, self.table, self.real, self.slots = cache, table, real, slots
+
+    def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+        """`[rows, heads, tokens, size]` each, to `[rows, heads, positions, size]`."""
+        pools = self.cache.layer(layer_idx, [(BLOCK_SIZE, *new.shape[1::2]) for new in (keys, values)], values)
+        table, real, slots = (index.to(keys.device) for index in (self.table, self.real, self.slots))
+        seen = []
+        for pool, new in zip(pools, (keys, values), strict=True):
+            new = new.transpose(1, 2).flatten(0, 1).to(pool.dtype)
+            pool.flatten(0, 1).index_copy_(0, slots, new if len(new) == len(real) else new[real])
+            seen.append(pool.index_select(0, table.flatten()).view(len(table), -1, *pool.shape[2:]).transpose(1, 2))
+        return tuple(seen)
+
+
+def _similar(chunks: list[Chunk]) -> Iterator[list[Chunk]]:
+    """Batches in which padding at most doubles the tokens and the keys, so that one long row does not widen all."""
+    batches: list[list[Chunk]] = []
+    sizes: list[tuple[int, int, int, int]] = []  # the most tokens and their sum; the most keys and their sum
+    for chunk in sorted(chunks, key=lambda chunk: (-len(chunk.tokens), -chunk.start)):
+        count, length = len(chunk.tokens), chunk.start + len(chunk.tokens)
+        for index, (width, tokens, longest, keys) in enumerate(sizes):
+            rows, longest = len(batches[index]) + 1, max(longest, length)
+            if rows * width <= 2 * (tokens + count) + BLOCK_SIZE and rows * longest <= 2 * (
+                keys + length + rows * BLOCK_SIZE
+            ):
+                batches[index].append(chunk)
+                sizes[index] = width, tokens + count, longest, keys + length
+                break
+        else:
+            batches.append([chunk])
+            sizes.append((count, count, length, length))
+    return iter(batches)

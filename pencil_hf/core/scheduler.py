@@ -1,0 +1,88 @@
+"""Continuous batching: which sequences the next forward pass reads, and how much of each."""
+
+from collections import deque
+
+from .proposer import NgramProposer
+from .runner import ModelRunner
+from .sequence import Chunk, Sequence
+
+
+class Scheduler:
+    """Sequences wait, then run in turns. When the cache is full, the latest goes back to wait, and is read again."""
+
+    def __init__(self, runner: ModelRunner, proposer: NgramProposer, max_num_seqs: int) -> None:
+        self.runner, self.cache, self.proposer, self.max_num_seqs = runner, runner.cache, proposer, max_num_seqs
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []  # oldest first
+        self.first = 0  # whose turn it is
+        self.turn = 0
+
+    def schedule(self) -> list[Chunk]:
+        """The next pass: as many tokens as the runner takes at once, drafts included."""
+        self._admit()
+        chunks: dict[Sequence, Chunk] = {}
+        budget, order = self.runner.max_batch_tokens, self.running[self.first :] + self.running[: self.first]
+        least_chance = self.proposer.least_chance(self.runner, len(order))
+        for sequence in order:
+            if budget <= 0:
+                break
+            if not sequence.blocks or (not sequence.cached and self._awaits_prompt(sequence, chunks)):
+                continue
+            start, tokens = sequence.cached, sequence.context[sequence.cached :]
+            if len(tokens) > self.runner.max_prefill_tokens:
+                chunk = Chunk(sequence, start, tokens[: self.runner.max_prefill_tokens], [], 0)
+            else:
+                draft = self.proposer.propose(sequence, least_chance) if sequence.params.speculate else []
+                chunk = Chunk(sequence, start, tokens + draft, draft, len(draft) + 1)
+            if chunk.draft and not self.cache.resize(sequence, len(sequence.context) + len(chunk.draft)):
+                chunk = Chunk(sequence, start, tokens, [], 1)
+            if chunk.draft or self._make_room(sequence, chunks):
+                chunks[sequence] = chunk
+                budget -= len(chunk.tokens)
+        self.turn += 1
+        if self.turn >= self.runner.passes_per_turn:
+            self.turn, self.first = 0, (self.first + len(chunks)) % max(len(self.running), 1)
+        return list(chunks.values())
+
+    def remove(self, sequence: Sequence) -> None:
+        """Frees all that a running sequence holds."""
+        index = self.running.index(sequence)
+        del self.running[index]
+        self.first -= index < self.first
+        self.runner.release(sequence)
+        self.proposer.release(sequence)
+
+    def _admit(self) -> None:
+        while self.waiting and len(self.running) < self.max_num_seqs:
+            sequence = self.waiting[0]
+            if not self.cache.resize(sequence, len(sequence.context)) and self.running:
+                break
+            self.running.append(self.waiting.popleft())
+            if not sequence.blocks:
+                sequence.stop_reason = "context"  # It alone outgrows the cache.
+
+    def _awaits_prompt(self, sequence: Sequence, chunks: dict[Sequence, Chunk]) -> bool:
+        """Takes the keys and values of another sample of the same prompt. True while that one is still reading it."""
+        length, is_coming = len(sequence.context) - 1, False
+        for other in self.running:
+            if other.prompt_hash == sequence.prompt_hash and other.context[:length] == sequence.context[:length]:
+                if other.cached > length:
+                    self.runner.fork(other, sequence)
+                    sequence.cached = length
+                    return False
+                is_coming |= not other.generated_tokens and (other in chunks or other.cached > 0)
+        return is_coming
+
+    def _make_room(self, sequence: Sequence, chunks: dict[Sequence, Chunk]) -> bool:
+        while not self.cache.resize(sequence, len(sequence.context)):
+            if len(self.running) == 1:
+                sequence.stop_reason = "context"
+                return False
+            latest = self.running[-1]
+            chunks.pop(latest, None)
+            self.remove(latest)
+            latest.cached = 0
+            self.waiting.appendleft(latest)
+            if latest is sequence:
+                return False
+        return True
