@@ -15,8 +15,10 @@ if TYPE_CHECKING:
     from .runners.engine import Engine
     from .tasks.vocabulary import word_tokenizer
     from .traces.chat import chat_prompt_ids
+    from .traces.converting import convert_cot
     from .traces.dry_run import dry_run
     from .traces.recursion import tail_call, think, traced
+    from .traces.summarizers import EndpointSummarizer, ModelSummarizer
     from .traces.tokenizing import tokenize_traces
     from .traces.trace import Trace
     from .training.collator import PencilCollator
@@ -27,8 +29,10 @@ if TYPE_CHECKING:
 
 # Names load on first use, so that `pencil --help` does not wait for torch.
 _MODULES = {
+    "EndpointSummarizer": ".traces.summarizers",
     "Engine": ".runners.engine",
     "LiveView": ".viewer.live",
+    "ModelSummarizer": ".traces.summarizers",
     "PencilCache": ".hf.cache",
     "PencilCollator": ".training.collator",
     "PencilGenerationMixin": ".hf.loading",
@@ -36,6 +40,7 @@ _MODULES = {
     "Trace": ".traces.trace",
     "bundled_model": ".bundled",
     "chat_prompt_ids": ".traces.chat",
+    "convert_cot": ".traces.converting",
     "describe_model": ".hf.hub",
     "disable_pencil": ".hf.loading",
     "dry_run": ".traces.dry_run",
@@ -54,8 +59,10 @@ _MODULES = {
 }
 
 __all__ = [
+    "EndpointSummarizer",
     "Engine",
     "LiveView",
+    "ModelSummarizer",
     "PencilCache",
     "PencilCollator",
     "PencilGenerationMixin",
@@ -63,6 +70,7 @@ __all__ = [
     "Trace",
     "bundled_model",
     "chat_prompt_ids",
+    "convert_cot",
     "describe_model",
     "disable_pencil",
     "dry_run",

@@ -7,6 +7,7 @@ from typing import Any
 
 import typer
 
+from .convert import convert
 from .data import data
 from .evaluate import evaluate
 from .options import printable
@@ -41,6 +42,7 @@ def _with_plain_errors(command: Callable[..., None]) -> Callable[..., None]:
 COMMANDS: dict[str, Callable[..., None]] = {
     "solve": solve,
     "data": data,
+    "convert": convert,
     "train": train,
     "eval": evaluate,
     "view": view,

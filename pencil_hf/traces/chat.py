@@ -8,7 +8,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from ..core.markers import escape
-from ..core.rule import replay
+from ..core.rule import reduce
 from .messages import Message, from_json, map_text
 from .replies import render_turn
 from .template import Template
@@ -31,7 +31,7 @@ def chat_prompt_ids(
     """
     chat = Chat(TextEncoder(tokenizer), {"tools": tools, **settings})
     history = [chat.as_history(chat.read(message)) for message in messages]
-    return chat.reduce(chat.text.exact(chat.template.render(history, prompt=True)))
+    return chat.reduced(chat.text.exact(chat.template.render(history, prompt=True)))
 
 
 def end_of_turn_id(tokenizer: PreTrainedTokenizerBase) -> int | None:
@@ -63,9 +63,9 @@ class Chat:
     def as_history(self, message: Message) -> Message:
         return message.edit(self.text.survivors) if message.role == "assistant" else message
 
-    def reduce(self, ids: list[int]) -> list[int]:
+    def reduced(self, ids: list[int]) -> list[int]:
         """A call that spans turns closes only once they are rendered."""
-        return replay([], ids, self.text.markers).context
+        return reduce(ids, self.text.markers)
 
     def turns(self, given: Sequence[Any], learned: Sequence[Any]) -> Iterator[tuple[list[int], list[int]]]:
         """Yields the ids of the prompt and of the reply, for each of the assistant's messages in `learned`."""
@@ -96,6 +96,6 @@ class Chat:
             ids = self.text.continuation(reply)
         if not reply.endswith(end) and not (closing and ids[-1] in self.tokenizer.added_tokens_decoder):
             ids.append(self.tokenizer.eos_token_id)  # the template gives generation no token to stop at
-        if self.text.markers.ret in (prompt_ids := self.reduce(prompt_ids)):
+        if self.text.markers.ret in (prompt_ids := self.reduced(prompt_ids)):
             raise ValueError("an earlier turn has a [RETURN] whose [CALL] the chat template no longer shows")
         return prompt_ids, ids

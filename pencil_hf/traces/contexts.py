@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import accumulate
 from typing import NamedTuple
 
-from ..core.rule import find_reduction, replay
+from ..core.rule import find_reduction, reduce
 from .text import TextEncoder
 
 
@@ -26,7 +26,7 @@ class Stretch(NamedTuple):
 def stretches(prompt: list[int], trace: list[int], text: TextEncoder) -> Iterator[Stretch]:
     """Takes linear time: each hash follows from the one before it, and only an answer is hashed twice."""
     markers = text.markers
-    context = replay([], prompt, markers).context
+    context = reduce(prompt, markers)
     hashes = _chain(0, context)  # of every prefix of the context
     start = 0
     while start < len(trace):
@@ -65,7 +65,7 @@ def check_turns(turns: Iterable[tuple[list[int], list[int]]], text: TextEncoder,
 
 def _describe_loop(prompt: list[int], trace: list[int], text: TextEncoder) -> str:
     """`trace` ends with the `[RETURN]` to blame, or is empty."""
-    context = replay([], prompt + trace[:-1], text.markers).context
+    context = reduce(prompt + trace[:-1], text.markers)
     if not trace or not (reduction := find_reduction(context, text.markers)):
         return "a turn starts from a live context that an earlier turn had"
     call = text.tokenizer.decode(context[reduction.call : reduction.sep][:20])

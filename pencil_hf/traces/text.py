@@ -10,7 +10,7 @@ from tokenizers import Regex, Tokenizer, normalizers
 from transformers import PreTrainedTokenizerBase
 
 from ..core.markers import DEFAULT_SPELLINGS, WORD_JOINER, escape_points, marker_ids, marker_spellings
-from ..core.rule import Markers, replay
+from ..core.rule import Markers, reduce
 
 
 class UnknownWords(ValueError):
@@ -88,7 +88,7 @@ class TextEncoder:
         pieces = re.split(f"({'|'.join(map(re.escape, self.spellings))})", trace)
         texts = list(dict.fromkeys([*self.spellings, *pieces]))
         numbers = {text: number for number, text in enumerate(texts)}
-        left = replay([], map(numbers.__getitem__, pieces), Markers(0, 1, 2)).context
+        left = reduce(map(numbers.__getitem__, pieces), Markers(0, 1, 2))
         return "".join(texts[number] for number in left)
 
     def _count_markers(self, ids: list[int]) -> list[int]:

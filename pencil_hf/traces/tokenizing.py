@@ -8,7 +8,7 @@ from uuid import uuid4
 from datasets import Dataset, DatasetDict, Features, IterableDataset, IterableDatasetDict, List, Value
 from transformers import PreTrainedTokenizerBase
 
-from ..core.rule import Markers, replay
+from ..core.rule import Markers, reduce
 from ..training.packing import UNSUPERVISED, cut_into_windows, default_window
 from .contexts import check_turns
 from .encoding import TraceEncoder
@@ -123,7 +123,7 @@ def _join(turns: list[tuple[list[int], list[int]]], markers: Markers) -> Iterato
     labels: list[int] = []
     last: list[int] = []
     for prompt, trace in turns:
-        context = replay([], last, markers).context
+        context = reduce(last, markers)
         if prompt[: len(context)] != context:
             yield input_ids, labels
             input_ids, labels, context = [], [], []
