@@ -87,7 +87,7 @@ def _read(source: Path) -> Any:
     """Whole, so that a fault in the file shows before any summary is paid for."""
     from ..experiments.records import read_records
 
-    if source.suffix == ".parquet":
+    if source.suffix.lower() == ".parquet":
         from datasets import Dataset
         from pyarrow.parquet import read_table
 
@@ -98,12 +98,12 @@ def _read(source: Path) -> Any:
         if not isinstance(rows := load_from_disk(str(source)), Dataset):
             raise ValueError(f"{source} holds several splits; give the folder of one: {', '.join(rows)}")
         return rows
-    if source.suffix == ".json":
+    if source.suffix.lower() == ".json":
         try:
             value = json.loads(source.read_bytes())
         except ValueError as error:
             if "Extra data" not in str(error):  # else it is JSON Lines by another name
-                raise ValueError(f"{source}: not JSON in UTF-8: {error}") from None
+                raise ValueError(f"{source}: not valid JSON: {error}") from None
         else:
             return value if isinstance(value, list) else [value]
     return list(read_records(source, dict))

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Set
 from dataclasses import fields, is_dataclass
-from inspect import Signature, isroutine, signature
+from inspect import Parameter, Signature, isroutine, signature
 from typing import Any
 
 ADDRESS = re.compile(r"<(?:[^<>]|<\w+>)* at 0x[0-9a-fA-F]+>")
@@ -26,9 +26,12 @@ def call_wording(function: Callable[..., Any], custom: Callable[..., str] | None
     """The function from a call's arguments to its text."""
     parameters, wanted = _signature(function), _signature(custom)
     is_method = parameters is not None and next(iter(parameters.parameters), None) in ("self", "cls")
+    # Binding is slow, and changes nothing where every parameter is given by position.
+    kinds = [parameter.kind for parameter in parameters.parameters.values()] if parameters else []
+    all_given = len(kinds) if all(kind <= Parameter.POSITIONAL_OR_KEYWORD for kind in kinds) else None
 
     def describe(*args: Any, **kwargs: Any) -> str:
-        if parameters is not None:
+        if parameters is not None and (kwargs or len(args) != all_given):
             bound = parameters.bind(*args, **kwargs)
             bound.apply_defaults()
             # A `custom` that has no place for the defaults gets the arguments as they were given.

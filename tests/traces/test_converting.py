@@ -288,12 +288,12 @@ def test_the_command_resumes_after_the_endpoint_fails(command, endpoint, tmp_pat
 
 def test_the_command_reads_each_format_and_can_skip_rows(command, tmp_path):
     rows = [ROW, {"prompt": "q", "completion": None}]
-    (tmp_path / "in.json").write_text(json.dumps(rows, indent=1), encoding="utf-8-sig")
+    (tmp_path / "in.JSON").write_text(json.dumps(rows, indent=1), encoding="utf-8-sig")
     (tmp_path / "lines.json").write_text("\r\n".join(map(json.dumps, rows)))
     Dataset.from_list(rows).to_parquet(tmp_path / "in.parquet")
     Dataset.from_list(rows).save_to_disk(tmp_path / "folder")
-    assert "error: Row 1" in command("in.json").stderr
-    for source in "in.json", "lines.json", "in.parquet", "folder":
+    assert "error: Row 1" in command("in.JSON").stderr
+    for source in "in.JSON", "lines.json", "in.parquet", "folder":
         result = command(source, "--skip-bad-rows", output=f"{source}.jsonl")
         assert "Skipped 1" in result.stdout and "skipped: Row 1" in result.stderr
     assert len({path.read_text() for path in tmp_path.glob("*.jsonl")}) == 1
