@@ -33,6 +33,31 @@ class Settings:
     unified_cache: bool = False
     sequences: int = 1
     threads: int = 1
+    draft: int = 0  # the most tokens in an n-gram draft
+    ngram: int = 4
+
+
+class NgramLookup:
+    """Drafts like llama-server's `ngram-mod`, which its C API lacks: what last followed the same n tokens."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.size, self.most = settings.ngram, settings.draft
+        self.successors: dict[tuple[int, ...], int] = {}
+
+    def learn(self, context: list[int], token: int) -> None:
+        self.successors[tuple(context[-self.size :])] = token
+
+    def draft(self, row: Sequence) -> list[int]:
+        if not row.generated_tokens:
+            starts = (row.context[skipped:] for skipped in range(self.size))
+            self.successors.update(zip(zip(*starts, strict=False), row.context[self.size :], strict=False))
+        key, draft = tuple(row.context[-self.size :]), []
+        for _ in range(min(self.most, row.room)):
+            if (token := self.successors.get(key, row.markers.ret)) == row.markers.ret:
+                break
+            draft.append(token)
+            key = (*key[1:], token)
+        return draft
 
 
 class Decoder:
@@ -48,36 +73,50 @@ class Decoder:
         )
         counts[:] = 1
         self.sequence_ids = [self.batch.seq_id[index] for index in range(BATCH_TOKENS)]
-        self.prompt_seconds = 0.0
+        self.prompt_seconds, self.lookup = 0.0, NgramLookup(settings)
 
     def write(self, job: Job) -> list[Any]:
         """Each row's tokens. A waiting row takes the place of one that has finished."""
-        rows = job.rows()
+        rows, settings = job.rows(), self.settings
         waiting = deque(rows)
         active: list[Sequence] = []
         while waiting or active:
-            while waiting and len(active) < self.settings.sequences:
+            while waiting and len(active) < settings.sequences:
                 self._read_prompt(len(active), waiting[0])
                 active.append(waiting.popleft())
-            logits = self.next_logits(active)
-            for slot, (row, best) in enumerate(zip(active, logits.argmax(-1).tolist(), strict=True)):
-                if row.append(job.choose(row, best, logits[slot])):
+            drafts = [self.lookup.draft(row) if settings.draft else [] for row in active]
+            logits = self.next_logits(active, drafts)
+            best, index = logits.argmax(-1).tolist(), 0
+            for slot, (row, draft) in enumerate(zip(active, drafts, strict=True)):
+                read = len(row.context) + len(draft)
+                for step, guess in enumerate([*draft, None], index):
+                    token = job.choose(row, best[step], logits[step])
+                    if settings.draft:
+                        self.lookup.learn(row.context, token)
+                    row.append(token)
+                    if token != guess or row.stop_reason:
+                        break
+                index += len(draft) + 1
+                if row.cached < read:
                     llama_cpp.llama_memory_seq_rm(self.memory, slot, row.cached, -1)
             for slot in reversed(range(len(active))):
                 if active[slot].stop_reason:
                     self._retire(slot, active)
+            if not active and job.at_once == 1 and not job.warm:
+                self.lookup.successors.clear()
         return [row.trace for row in rows]
 
-    def next_logits(self, active: list[Sequence]) -> np.ndarray:
-        """`[rows, vocabulary]`, from one batch of all unread tokens."""
-        if sum([len(row.context) - row.cached for row in active]) > BATCH_TOKENS:
+    def next_logits(self, active: list[Sequence], drafts: list[list[int]]) -> np.ndarray:
+        """`[rows and drafted tokens, vocabulary]`, from one batch of all unread tokens."""
+        wanted = [len(draft) + 1 for draft in drafts]
+        if sum([len(row.context) - row.cached for row in active]) + sum(wanted) > BATCH_TOKENS:
             for slot, row in enumerate(active):
                 self._read_all_but_last(slot, row)
-        self._decode([(slot, row.cached, row.context[row.cached :]) for slot, row in enumerate(active)], wanted=True)
+        pairs = enumerate(zip(active, drafts, strict=True))
+        self._decode([(slot, row.cached, row.context[row.cached :] + draft) for slot, (row, draft) in pairs], wanted)
         logits = llama_cpp.llama_get_logits(self.context)
-        size = len(active) * self.vocabulary
-        values = (ctypes.c_float * size).from_address(ctypes.addressof(logits.contents))
-        return np.frombuffer(memoryview(values), np.float32).reshape(len(active), -1)
+        values = (ctypes.c_float * (sum(wanted) * self.vocabulary)).from_address(ctypes.addressof(logits.contents))
+        return np.frombuffer(memoryview(values), np.float32).reshape(-1, self.vocabulary)
 
     def _read_prompt(self, slot: int, row: Sequence) -> None:
         start = now()
@@ -87,22 +126,22 @@ class Decoder:
 
     def _read_all_but_last(self, slot: int, row: Sequence) -> None:
         while piece := row.context[row.cached : -1][:BATCH_TOKENS]:
-            self._decode([(slot, row.cached, piece)], wanted=False)
+            self._decode([(slot, row.cached, piece)], [0])
             row.cached += len(piece)
 
-    def _decode(self, reads: list[tuple[int, int, list[int]]], wanted: bool) -> None:
+    def _decode(self, reads: list[tuple[int, int, list[int]]], wanted: list[int]) -> None:
         tokens: list[int] = []
         positions: list[int] = []
-        lasts = []
-        for slot, start, read in reads:
+        lasts: list[int] = []
+        for (slot, start, read), last in zip(reads, wanted, strict=True):
             for sequence_id in self.sequence_ids[len(tokens) : len(tokens) + len(read)]:
                 sequence_id[0] = slot
             tokens += read
             positions += range(start, start + len(read))
-            lasts.append(len(tokens) - 1)
+            lasts += range(len(tokens) - last, len(tokens))
         count = self.batch.n_tokens = len(tokens)
         self.tokens[:count], self.positions[:count], self.wanted[:count] = tokens, positions, 0
-        self.wanted[lasts] = wanted
+        self.wanted[lasts] = 1
         if status := llama_cpp.llama_decode(self.context, self.batch):
             raise RuntimeError(f"llama_decode returned {status}")
 
@@ -146,7 +185,7 @@ def decoder(model: Any, folder: Path, settings: Settings, job: Job) -> Iterator[
     # A trained model that strays from the expected trace may need all of its context.
     length = peak if job.forced else model.config.max_position_embeddings
     params = llama_cpp.llama_context_default_params()
-    params.n_ctx = -(-length // 256) * 256 * settings.sequences
+    params.n_ctx = -(-(length + settings.draft) // 256) * 256 * settings.sequences
     params.n_batch, params.n_seq_max, params.kv_unified = BATCH_TOKENS, settings.sequences, settings.unified_cache
     params.n_threads = params.n_threads_batch = settings.threads
     params.flash_attn_type = int(settings.flash_attention)
@@ -169,6 +208,10 @@ def _changes(job: Job) -> list[dict[str, Any]]:
     batch_sizes = [{"sequences": count} for count in (16, 4, 8, 1, 64) if 1 < job.at_once >= count]
     return [
         {"flash_attention": True},
+        *(
+            {"draft": draft, "ngram": ngram}
+            for draft, ngram in ((3, 4), (6, 4), (6, 8), (12, 8), (3, 2), (3, 8), (16, 16))
+        ),
         *batch_sizes[:2],
         {"threads": 1},
         {"keys": "bf16"},
@@ -176,21 +219,29 @@ def _changes(job: Job) -> list[dict[str, Any]]:
         *batch_sizes[2:],
         {"weights": "bf16"},
         {"weights": "f32"},
+        {"flash_attention": False},
         *([{"unified_cache": True}] if batch_sizes else []),
     ]
 
 
 def tune(model: Any, folder: Path, job: Job, stretch: int, seconds: float) -> tuple[Settings, int]:
-    """Changes one setting at a time and keeps what is quicker on a sample. Also returns how many were tried."""
+    """Changes one setting at a time and keeps what is quicker on a sample. Also returns how many were tried.
+
+    The sample is stretches of that length, or whole rows for 0. Drafts need those, as they learn along the way.
+    """
 
     def cost(settings: Settings) -> tuple[int, float]:
         """The stretches that came out wrong, and the seconds that the whole job would take."""
-        trial = job.sample(max(settings.sequences, min(job.at_once, 16), 3), stretch)
+        rows = max(settings.sequences, min(job.at_once, 16), 3)
+        trial = job.sample(rows, stretch) if stretch else job.some_rows(rows)
         with decoder(model, folder, settings, trial) as opened:
             start = now()
             same, count = trial.same(opened.write(trial))
             reading, writing = opened.prompt_seconds, now() - start - opened.prompt_seconds
-        return count - same, reading * job.prompt_tokens / trial.prompt_tokens + writing * job.tokens / trial.tokens
+        return (
+            count - same if job.forced else 0,
+            reading * job.prompt_tokens / trial.prompt_tokens + writing * job.tokens / trial.tokens,
+        )
 
     # Rounding to 16 bits can change a trained model's choice, so such a model starts from the weights it has.
     weights = "bf16" if job.forced or model.dtype == torch.bfloat16 else "f32"
@@ -210,6 +261,14 @@ def time_llama(model: Any, job: Job, stretch: int, tuning_seconds: float) -> Tim
     with TemporaryDirectory() as folder:
         settings, tried = tune(model, Path(folder), job, stretch, tuning_seconds)
         with decoder(model, Path(folder), settings, job) as opened:
-            seconds, written = timed(lambda: opened.write(job))
+            if job.warm:
+                opened.write(job.warm)
+            known = dict(opened.lookup.successors)
+
+            def write() -> list[Any]:
+                opened.lookup.successors = dict(known)  # A repeat must not draft from its own first run.
+                return opened.write(job)
+
+            seconds, written = timed(write)
     details = {**asdict(settings), "settings_tried": tried, "rows": len(written), "version": llama_cpp.__version__}
     return Timing(sum(map(len, written)) / seconds, details, job.same(written))

@@ -93,6 +93,7 @@ class Job:
     """Prompts to continue, `at_once` in a call, until the end token or for as long as their traces.
 
     `traces` are the tokens that should come out. With `forced`, each is put in the place of the model's choice.
+    With `warm`, one engine serves all the calls, after those of that job. Without, each call starts knowing nothing.
     """
 
     config: Any
@@ -100,6 +101,7 @@ class Job:
     traces: list[list[int]]
     at_once: int = 1
     forced: bool = True
+    warm: "Job | None" = None
 
     @property
     def markers(self) -> Markers:

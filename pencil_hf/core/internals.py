@@ -43,7 +43,9 @@ def from_config(architecture: Any, config: Any, **settings: Any) -> Any:
 
 
 def attention_name(config: Any) -> str:
-    return config.get_text_config(decoder=True)._attn_implementation or "eager"
+    return (
+        config.get_text_config(decoder=True) if type(config).sub_configs else config
+    )._attn_implementation or "eager"
 
 
 def reads_4d_masks(config: Any) -> bool:

@@ -50,7 +50,7 @@ class KVCache:
     def layer(self, index: int, shapes: Items[Items[int]], like: Tensor) -> list[Tensor]:
         """A layer's pools, in which a block has one of `shapes`. They take the type and the device of `like`."""
         old = self.pools.get(index, [])
-        if not old or len(old[0]) < self.num_blocks:
+        if not old or old[0].shape[0] < self.num_blocks:
             # Zeros, because masked places are still multiplied by their zero weight.
             pools = self.pools[index] = [like.new_zeros(self.num_blocks, *shape) for shape in shapes]
             for pool, before in zip(pools, old, strict=False):

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from operator import attrgetter
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -65,10 +66,9 @@ class ModelRunner:
         with _lock:
             users, changes = _users.get(model) or (0, ExitStack())
             _users[model] = users + 1, changes
-            for module in self.modules:
-                if module.training:
-                    module.training = False
-                    changes.callback(setattr, module, "training", True)
+            for module in filter(attrgetter("training"), self.modules):
+                module.training = False
+                changes.callback(setattr, module, "training", True)
             if not reads_4d_masks(model.config):
                 changes.enter_context(using_attention(model.config, mask_reading_attention(model)))
         try:
@@ -82,17 +82,20 @@ class ModelRunner:
                     changes.close()
 
     def _run_padded(self, chunks: list[Chunk]) -> list[Tensor]:
-        counts, starts = np.array([(len(chunk.tokens), chunk.start) for chunk in chunks]).T
-        width, blocks = counts.max(), -(-(starts + counts).max() // BLOCK_SIZE)
-        # Rows are padded on the left by repeating their first token, and the copies are not stored.
-        offsets = np.maximum(np.arange(width) - (width - counts)[:, None], 0)
-        tokens = np.array([chunk.tokens[:1] * (width - len(chunk.tokens)) + chunk.tokens for chunk in chunks])
-        table = np.array([(chunk.sequence.blocks + chunk.sequence.blocks[:1] * blocks)[:blocks] for chunk in chunks])
-        positions = starts[:, None] + offsets
-        real = np.flatnonzero(np.arange(width) >= (width - counts)[:, None])
-        slots = np.take_along_axis(table, positions // BLOCK_SIZE, 1) * BLOCK_SIZE + positions % BLOCK_SIZE
-        arrays = (tokens, positions, table, real, slots.ravel()[real])
-        input_ids, position_ids, *addresses = (torch.from_numpy(array).to(self.device) for array in arrays)
+        width = max(len(chunk.tokens) for chunk in chunks)
+        blocks = max(-(-(chunk.start + len(chunk.tokens)) // BLOCK_SIZE) for chunk in chunks)
+        tokens, positions, table, real, slots = columns = [], [], [], [], []  # type: ignore[var-annotated]
+        for sequence, start, new, _, _ in chunks:
+            # Rows are padded on the left by repeating their first token, and the copies are not stored.
+            padding, places = width - len(new), range(start, start + len(new))
+            tokens += new[:1] * padding + new
+            positions += [start] * padding + [*places]
+            table += (sequence.blocks + sequence.blocks[:1] * blocks)[:blocks]
+            real += range(len(tokens) - len(new), len(tokens))
+            slots += [sequence.blocks[place // BLOCK_SIZE] * BLOCK_SIZE + place % BLOCK_SIZE for place in places]
+        numbers = torch.from_numpy(np.array(sum(columns, []), np.int64)).to(self.device)
+        input_ids, position_ids, *addresses = numbers.split_with_sizes(list(map(len, columns)))
+        input_ids, position_ids = input_ids.view(-1, width), position_ids.view(-1, width)
 
         distances = position_ids[:, None, :, None] - torch.arange(blocks * BLOCK_SIZE, device=self.device)
         mask = layer_masks(
@@ -123,17 +126,20 @@ class PagedView(Cache):
 
     def __init__(self, cache: KVCache, table: Tensor, real: Tensor, slots: Tensor) -> None:
         super().__init__(layers=[])
-        self.cache, self.table, self.real, self.slots = cache, table, real, slots
+        self.cache = cache
+        self.addresses: dict[torch.device, tuple[Tensor, ...]] = {table.device: (table, real, slots)}
 
     def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
         """`[rows, heads, tokens, size]` each, to `[rows, heads, positions, size]`."""
-        pools = self.cache.layer(layer_idx, [(BLOCK_SIZE, *new.shape[1::2]) for new in (keys, values)], values)
-        table, real, slots = (index.to(keys.device) for index in (self.table, self.real, self.slots))
-        seen = []
-        for pool, new in zip(pools, (keys, values), strict=True):
-            new = new.transpose(1, 2).flatten(0, 1).to(pool.dtype)
-            pool.flatten(0, 1).index_copy_(0, slots, new if len(new) == len(real) else new[real])
-            seen.append(pool.index_select(0, table.flatten()).view(len(table), -1, *pool.shape[2:]).transpose(1, 2))
+        if (device := keys.device) not in self.addresses:
+            self.addresses[device] = tuple(each.to(device) for each in next(iter(self.addresses.values())))
+        (table, real, slots), (rows, _, width, _) = self.addresses[device], keys.shape
+        shapes, seen = [new.shape[1::2] for new in (keys, values)], []
+        pools = self.cache.layer(layer_idx, [(BLOCK_SIZE, *shape) for shape in shapes], values)
+        for pool, new, shape in zip(pools, (keys, values), shapes, strict=True):
+            new = new.transpose(1, 2).reshape(-1, *shape).type_as(pool)
+            pool.view(-1, *shape).index_copy_(0, slots, new if real.numel() == rows * width else new[real])
+            seen.append(pool.index_select(0, table).view(rows, -1, *shape).transpose(1, 2))
         return tuple(seen)
 
 

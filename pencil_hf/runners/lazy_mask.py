@@ -66,6 +66,7 @@ def _sdpa(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    if torch.is_autocast_enabled(query.device.type) and query.dtype != torch.float64:
-        query, key, value = (part.to(torch.get_autocast_dtype(query.device.type)) for part in (query, key, value))
+    kind = query.device.type
+    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind) and query.dtype != torch.float64:
+        query, key, value = (part.to(torch.get_autocast_dtype(kind)) for part in (query, key, value))
     return attn_mask.attend(query, key, value, query.shape[-1] ** -0.5 if scale is None else scale, dropout_p)

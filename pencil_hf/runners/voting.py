@@ -15,7 +15,7 @@ from ..core.proposer import MAX_DRAFT, NgramProposer
 from ..core.sequence import Sequence
 
 OWN_ORDERS, SHARED_ORDERS = (1, 2, 3, 4, 6, 12), (2, 4, 6, 10, 16, 32)
-PATTERNS = len(OWN_ORDERS) + len(SHARED_ORDERS) + 6
+PATTERNS = len(OWN_ORDERS) + len(SHARED_ORDERS) + 8
 COPY, SKIP, VOTERS = PATTERNS, PATTERNS + 1, PATTERNS + 2
 SLOTS, WEIGHT_SETS, LEVELS = 1 << 18, 1 << 10, 8  # A level says how often in a row a voter has been right.
 AHEAD, BEHIND, LONGEST_SKIP = 24, 4096, 12  # How far the copy looks for its place.
@@ -122,6 +122,8 @@ def _vote(
     last, second, third = text[end - 1], text[max(end - 2, 0)], text[max(end - 3, 0)]
     usual, copied = _look_up(table, keys[0])[0], text[place] if place < end else -1
     landing = _find(text, _look_up(table, _mix(-1, last))[0], place, min(place + LONGEST_SKIP, end - 1))
+    keys[PATTERNS - 8] = _mix(_mix(-8, salt), end)  # what stood at this place in the context
+    keys[PATTERNS - 7] = _mix(keys[2], end)
     keys[PATTERNS - 6] = _mix(_mix(_mix(_mix(-2, salt), last), third), text[max(end - 5, 0)])  # every other token
     keys[PATTERNS - 5] = _mix(_mix(-3, usual), second)  # what came in place of the usual successor
     keys[PATTERNS - 4] = _mix(_mix(_mix(_mix(-4, salt), usual), second), text[max(end - 4, 0)])

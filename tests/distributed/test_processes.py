@@ -39,7 +39,7 @@ def two(tmp_path_factory):
     folder = tmp_path_factory.mktemp("two")
     first = launch(folder, "ddp", "streaming", "uneven_stream", "unbroken", "killed")
     assert "SIGKILL" in first.stderr, first.stderr[-4000:]
-    assert [path.name for path in (folder / "killed").iterdir()] == ["checkpoint-3"]
+    assert [path.name for path in (folder / "killed").glob("checkpoint-*")] == ["checkpoint-3"]
     second = launch(folder, "resumed", "fsdp")
     assert second.returncode == 0, second.stderr[-4000:]
     return folder

@@ -145,3 +145,33 @@ def test_distilgpt2_keeps_its_greedy_output():
     enable_pencil(model, tokenizer)
     assert marker_ids(tokenizer) == (50257, 50258, 50259)
     assert greedy(model, tokenizer) == greedy(model, tokenizer, pencil=True) == before
+
+
+def test_a_users_own_class_with_trainers_names_can_save(tmp_path):
+    class Publisher:
+        hub_model_id = "me/model"
+
+        def save_model(self):
+            enabled()[0].save_pretrained(tmp_path / "model")
+
+    Publisher().save_model()
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
+@pytest.mark.parametrize("family", ["gpt_neox", "gemma3"])
+def test_a_trusted_folder_gives_the_stock_class_with_its_settings(family, tmp_path):
+    model, tokenizer = enabled(family)
+    ends, ids = (
+        model.generation_config.eos_token_id,
+        tokenizer("a[CALL]b[SEP]c[RETURN]", return_tensors="pt")["input_ids"],
+    )
+    for choice in (False, True):
+        model.generation_config.pencil = choice
+        model.save_pretrained(tmp_path)
+        loaded = hf.AutoModelForCausalLM.from_pretrained(tmp_path, trust_remote_code=True)
+        assert type(loaded) is type(model) and loaded.generation_config.pencil is choice
+        assert (
+            torch.tensor(loaded.generation_config.eos_token_id).unique().tolist()
+            == torch.tensor(ends).unique().tolist()
+        )
+        torch.testing.assert_close(loaded(ids).logits, model(ids).logits, atol=1e-5, rtol=0)

@@ -2,7 +2,7 @@ import huggingface_hub.constants
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from tiny_text import enabled, fib_rows
+from tiny_text import bpe_tokenizer, enabled, fib_rows, plain_model
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments, set_seed
 from trl import SFTConfig, SFTTrainer
 
@@ -100,3 +100,34 @@ def test_a_trace_that_trl_has_truncated_is_refused(tmp_path):
         train(model, tokenizer, fib_rows([10]), SFTConfig(tmp_path, **ONE_STEP), SFTTrainer)
     trainer = train(model, tokenizer, fib_rows([10]), SFTConfig(tmp_path, max_length=None, **ONE_STEP), SFTTrainer)
     assert trainer.state.global_step == 1
+
+
+ADAPTERS = {
+    "copies": lambda model: {"modules_to_save": ["embed_tokens", "lm_head"]},
+    "rows": lambda model: {"trainable_token_indices": marker_rows(model)},
+    "lora": lambda model: {"target_modules": ["q_proj", "embed_tokens", "lm_head"]},
+}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("kind", ADAPTERS)
+def test_enabling_after_an_adapter_was_loaded_keeps_what_it_learned(kind, tmp_path):
+    def base():
+        model = plain_model(bpe_tokenizer(), dtype=torch.float32, tie_word_embeddings=False)
+        model.resize_token_embeddings(model.config.vocab_size + 8, mean_resizing=False)  # rows to spare, as Qwen has
+        return model
+
+    enable_pencil(model := base(), tokenizer := bpe_tokenizer())
+    trained = get_peft_model(model, LoraConfig(**{"target_modules": ["q_proj"]} | ADAPTERS[kind](model)))
+    for weight in trained.parameters():
+        weight.data += torch.randn_like(weight) * weight.requires_grad
+    trained.save_pretrained(tmp_path, save_embedding_layers=False)
+    enable_pencil(loaded := PeftModel.from_pretrained(base(), tmp_path), bpe_tokenizer())
+    ids = tokenizer("a[CALL]b[SEP]c", return_tensors="pt")["input_ids"]
+    torch.testing.assert_close(loaded(ids).logits, trained.eval()(ids).logits)
+
+
+def test_an_adapter_around_embeddings_that_would_have_to_grow_is_refused():
+    model = get_peft_model(plain_model(bpe_tokenizer()), LoraConfig(modules_to_save=["lm_head"]))
+    with pytest.raises(ValueError, match="before the adapter"):
+        enable_pencil(model, bpe_tokenizer())

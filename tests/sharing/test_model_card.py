@@ -64,3 +64,11 @@ def test_only_the_main_process_writes(tmp_path):
 def test_describing_needs_enable_pencil():
     with pytest.raises(ValueError, match="enable_pencil"):
         describe_model(plain_model(bpe_tokenizer()), prompt="a")
+
+
+def test_test_sets_with_names_in_any_script_get_distinct_ascii_types(tmp_path):
+    names = ["测试集", "验证集", "Größe 3", "plain name"]
+    write_model_card(tmp_path, Description("a", results={name: {"accuracy": 1.0} for name in names}))
+    results = ModelCard.load(tmp_path / "README.md").data.eval_results
+    assert [result.dataset_name for result in results] == names
+    assert len({result.dataset_type for result in results if re.fullmatch(r"[a-z0-9-]+", result.dataset_type)}) == 4

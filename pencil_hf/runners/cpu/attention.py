@@ -11,7 +11,9 @@ from .tiles import BYTES, OUTER_ROWS, OUTER_VECTORS, outer_tile
 
 
 @kernel
-def multiply_rows(rows: int, width: int, is_half: int, accumulate: int, depth: int, matrices: Any) -> None:
+def multiply_rows(
+    rows: int, width: int, is_half: int, accumulate: int, depth: int, upcoming: int, matrices: Any
+) -> None:
     """`outer_tile` for any width of at least a vector. Unless it is a whole number of them, tiles overlap."""
     out, out_stride, x, x_stride, w, w_stride = matrices
     column = 0
@@ -20,9 +22,27 @@ def multiply_rows(rows: int, width: int, is_half: int, accumulate: int, depth: i
         vectors = OUTER_VECTORS if width - column >= OUTER_VECTORS * LANES else min((width - column) // LANES, 2)
         weights = w + (4 * column >> is_half)
         outer_tile(
-            rows, vectors, is_half, accumulate, depth, out + 4 * column, out_stride, x, x_stride, weights, w_stride
+            rows,
+            vectors,
+            is_half,
+            accumulate,
+            depth,
+            upcoming,
+            out + 4 * column,
+            out_stride,
+            x,
+            x_stride,
+            weights,
+            w_stride,
         )
         column += vectors * LANES
+
+
+@kernel
+def _block(layer: Any, block: int, head: int, is_values: bool) -> int:
+    """The address of one head's keys or values in a block."""
+    pool, size = (layer.values, layer.padded_size) if is_values else (layer.keys, layer.key_size)
+    return pool + (block * layer.key_heads + head) * (4 * BLOCK_SIZE * size >> layer.is_half)
 
 
 @kernel
@@ -33,11 +53,11 @@ def store_keys(step: Any, layer: Any, chunks: Any, blocks: Any, part: int, parts
         chunk, head = divmod(task, layer.key_heads)
         for offset in range(chunks[chunk, 1]):
             token, (block, slot) = chunks[chunk, 0] + offset, divmod(chunks[chunk, 2] + offset, BLOCK_SIZE)
-            first = (blocks[chunks[chunk, 3] + block] * layer.key_heads + head) * BLOCK_SIZE
+            number = blocks[chunks[chunk, 3] + block]
             key = words(step.a + token * step.a_stride + 4 * head * layer.key_size)
             value = words(step.b + token * step.b_stride + 4 * head * layer.value_size)
-            keys = layer.keys + (first * layer.key_size + slot) * item
-            values = layer.values + (first + slot) * layer.padded_size * item
+            keys = _block(layer, number, head, np.bool_(False)) + slot * item
+            values = _block(layer, number, head, np.bool_(True)) + slot * layer.padded_size * item
             for source, target, size, stride in (
                 (key, keys, layer.key_size, BLOCK_SIZE),
                 (value, values, layer.value_size, 1),
@@ -104,22 +124,25 @@ def attend(step: Any, layer: Any, chunks: Any, blocks: Any, scratch: int, part: 
             base = start - skipped * BLOCK_SIZE
             end = base + (first_row + rows - 1) // group + 1
             stride = 4 * (-(-end // BLOCK_SIZE) * BLOCK_SIZE + LANES)
-            for key in range(0, end, BLOCK_SIZE):
-                block = (blocks[table + skipped + key // BLOCK_SIZE] * layer.key_heads + head) * BLOCK_SIZE
-                keys, width = (
-                    layer.keys + block * layer.key_size * item,
-                    min(end - key + LANES - 1 & -LANES, BLOCK_SIZE),
-                )
+            own, last = table + skipped, (end - 1) // BLOCK_SIZE
+            # While a block of keys is read, the next is fetched; after the last, the first block of values.
+            for block in range(last + 1):
+                keys = _block(layer, blocks[own + block], head, np.bool_(False))
+                following = _block(layer, blocks[own + (block + 1) % (last + 1)], head, block == last)
+                key = block * BLOCK_SIZE
                 matrices = scores + 4 * key, stride, queries, 4 * layer.key_size, keys, BLOCK_SIZE * item
-                multiply_rows(rows, width, layer.is_half, np.int64(0), layer.key_size, matrices)
+                width = min(end - key + LANES - 1 & -LANES, BLOCK_SIZE)
+                multiply_rows(rows, width, layer.is_half, np.int64(0), layer.key_size, following - keys, matrices)
             for row in range(rows):
                 stop = base + (first_row + row) // group + 1
                 floats(sums)[row] = softmax(scores + row * stride, max(stop - window, 0), stop, end)
-            for key in range(0, end, BLOCK_SIZE):
-                block = (blocks[table + skipped + key // BLOCK_SIZE] * layer.key_heads + head) * BLOCK_SIZE
-                values, size = layer.values + block * layer.padded_size * item, layer.padded_size
+            for block in range(last + 1):
+                values, size = _block(layer, blocks[own + block], head, np.bool_(True)), layer.padded_size
+                following = _block(layer, blocks[own + (block + 1) % (last + 1)], head + (block == last), block < last)
+                key = block * BLOCK_SIZE
                 matrices = results, 4 * size, scores + 4 * key, stride, values, size * item
-                multiply_rows(rows, size, layer.is_half, np.int64(key > 0), min(end - key, BLOCK_SIZE), matrices)
+                depth = min(end - key, BLOCK_SIZE)
+                multiply_rows(rows, size, layer.is_half, np.int64(key > 0), depth, following - values, matrices)
             for row in range(rows):
                 offset, member = divmod(first_row + row, group)
                 out, share = (

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.modules import module as torch_module
+from torch.utils.hooks import RemovableHandle
 
 # Ours do nothing in the engine's passes, and transformers' only collect outputs that were asked for.
 HARMLESS_HOOKS = ("pencil_hf.", "transformers.utils.output_capturing")
@@ -27,6 +28,7 @@ class Guard:
         self.classes: list[Any] = list(set(map(type, modules)))
         self.tensors = [*model.parameters(), *model.buffers()]
         self.copies, self.state = [each.copy() for each in self.watched], self._state()
+        self.glimpse = self._glimpse()
         self.is_stock = (
             all(
                 getattr(hook, "__module__", "").startswith(HARMLESS_HOOKS)
@@ -39,14 +41,21 @@ class Guard:
         )
 
     def holds(self) -> bool:
+        self.glimpse = self._glimpse()
         try:
             return self.watched == self.copies and self.state == self._state()
         except RuntimeError:  # One tensor took another's place, and they were compared.
             return False
 
+    def still_holds(self) -> bool:
+        """Quick enough for every pass. It notices hooks, patched classes and autocast; `holds` sees the rest."""
+        return self.glimpse == self._glimpse() or self.holds()
+
+    def _glimpse(self) -> tuple[Any, ...]:
+        return RemovableHandle.next_id, torch.is_autocast_enabled("cpu"), *map(attrgetter("forward"), self.classes)
+
     def _state(self) -> tuple[Any, ...]:
-        forwards, addresses = map(attrgetter("forward"), self.classes), map(Tensor.data_ptr, self.tensors)
-        return torch.is_autocast_enabled("cpu"), *forwards, *addresses
+        return *self._glimpse()[1:], *map(Tensor.data_ptr, self.tensors)
 
 
 def _is_stock(function: Any) -> bool:

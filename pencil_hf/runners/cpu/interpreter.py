@@ -70,7 +70,8 @@ def _multiply(step: Any, tokens: int, part: int, parts: int) -> None:
                 dot_tile(rows, step.is_half, length, ahead, out, step.out_stride, x, step.a_stride, w, step.b_stride)
             else:
                 matrices = out, step.out_stride, x, step.a_stride, step.b + (4 * column >> step.is_half), step.b_stride
-                multiply_rows(rows, min(columns, step.width - column), step.is_half, np.int64(0), step.depth, matrices)
+                width, ahead = min(columns, step.width - column), 4 * columns >> step.is_half
+                multiply_rows(rows, width, step.is_half, np.int64(0), step.depth, ahead, matrices)
 
 
 @kernel

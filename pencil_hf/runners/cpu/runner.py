@@ -21,6 +21,7 @@ from .tracing import trace
 
 logger = logging.getLogger(__name__)
 
+SMALL_MODEL_BYTES = 8 << 20
 # How far a program's logits may be from the model's own on the trial, relative to their size.
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.1}
 
@@ -38,15 +39,18 @@ class Compiled:
 class CpuRunner(PackedRunner):
     """Runs the compiled program while the model is all stock code, and its `forward` whenever it is not."""
 
-    max_batch_tokens = 128
+    max_batch_tokens = 384
     max_prefill_tokens = 256
-    passes_per_turn = 64  # A few sequences at a time keep their keys in the processor's cache.
+    sequence_cost = 4.0
 
     def __init__(self, model: Any, cache: KVCache) -> None:
         self.compiled = vars(model).setdefault("pencil_compiled", Compiled())
         self.workspace: Workspace | None = None
         self.layers, self.layers_hold = np.zeros(0, op.LAYER), 0
         super().__init__(model, cache)
+        # A few sequences at a time keep their keys in the processor's cache, if the weights leave room there.
+        if sum(weight.nbytes for weight in model.parameters()) < SMALL_MODEL_BYTES:
+            self.max_batch_tokens, self.passes_per_turn = 48, 64
 
     def refresh(self) -> None:
         if self.is_packed is not False and (program := self._program()):
@@ -54,10 +58,13 @@ class CpuRunner(PackedRunner):
 
     def run(self, chunks: list[Chunk]) -> Tensor:
         # A model that lost its program, or has none, tries again with the next request and not with every pass.
-        if self.is_packed is False or not self.compiled.program or not (program := self._program()):
+        guard, program = self.compiled.guard, self.compiled.program
+        if program and guard and not guard.still_holds():
+            program = self._program()
+        if self.is_packed is False or not program:
             self.pass_cost = 96.0
             return super().run(chunks)
-        self.pass_cost, self.is_packed = 8.0, True
+        self.pass_cost, self.is_packed = 12.0, True
         return self._run_program(program, Batch.of(chunks))
 
     def attention(self, batch: Batch) -> Attend:
@@ -91,7 +98,7 @@ class CpuRunner(PackedRunner):
     def _run_program(self, program: Program, batch: Batch) -> Tensor:
         space = self.workspace
         if space is None or space.program is not program or space.capacity < len(batch.tokens):
-            space = self.workspace = Workspace(program, max(len(batch.tokens), self.max_batch_tokens) * 3 // 2)
+            space = self.workspace = Workspace(program, max(len(batch.tokens), 64) * 3 // 2)
             self.layers_hold = 0
         if self.layers_hold != self.cache.num_blocks:  # The pools move when they grow.
             self.layers = np.array([self._layer(*each) for each in enumerate(program.trace.graph.layers)], op.LAYER)

@@ -17,6 +17,7 @@ OUTER_ROWS, OUTER_VECTORS = 6, LANES // 4
 DOT_ROWS, DOT_COLUMNS = 4, LANES // 4
 HAS_BFLOAT16 = "+avx512bf16" in FEATURES
 BYTES = 4 * LANES  # in a vector
+CACHE_LINE = 64
 
 
 class _Bfloat(ir.Type):
@@ -27,13 +28,14 @@ class _Bfloat(ir.Type):
 PAIRS = ir.VectorType(_Bfloat(), 2 * LANES)
 
 
-@primitive(types.void, *[types.int64] * 11)
+@primitive(types.void, *[types.int64] * 12)
 def outer_tile(
-    builder: Any, rows: Any, vectors: Any, is_half: Any, accumulate: Any, depth: Any, *matrices: Any
+    builder: Any, rows: Any, vectors: Any, is_half: Any, accumulate: Any, depth: Any, upcoming: Any, *matrices: Any
 ) -> None:
     """`out[rows, vectors * LANES] (+)= x[rows, depth] @ w[depth, vectors * LANES]`, for 1, 2 or 4 vectors.
 
-    `matrices` are the address and the row stride, in bytes, of `out`, `x` and `w`.
+    `matrices` are the address and the row stride, in bytes, of `out`, `x` and `w`. Meanwhile it prefetches the
+    weights that lie `upcoming` bytes further on.
     """
     out, x, w = _rows_of(builder, matrices)
 
@@ -44,6 +46,8 @@ def outer_tile(
             for place, each in zip(places, sums, strict=True):
                 builder.store(builder.load(place, align=4), each)
         with cgutils.for_range(builder, depth) as loop:
+            for offset in range(0, BYTES * vectors >> is_half, CACHE_LINE):
+                _prefetch(builder, w(loop.index, offset), upcoming)
             weights = [_load_weights(builder, w(loop.index, BYTES * v >> is_half), is_half) for v in range(vectors)]
             for row in range(rows):
                 address = x(row, builder.shl(loop.index, I64(2)))
@@ -61,7 +65,7 @@ def outer_tile(
 def dot_tile(builder: Any, rows: Any, is_half: Any, length: Any, upcoming: Any, *matrices: Any) -> None:
     """`out[rows, DOT_COLUMNS] = x[rows, :] @ w[DOT_COLUMNS, :].T`, over `length` bytes. If `is_half`, `x` is too.
 
-    Meanwhile it prefetches `length` bytes from `upcoming`, in each of as many rows.
+    The other arguments are those of `outer_tile`.
     """
     out, x, w = _rows_of(builder, matrices)
 
@@ -79,8 +83,7 @@ def dot_tile(builder: Any, rows: Any, is_half: Any, length: Any, upcoming: Any, 
         whole, rest = builder.and_(length, I64(-BYTES)), builder.and_(length, I64(BYTES - 1))
         with cgutils.for_range_slice(builder, I64(0), whole, I64(BYTES)) as (offset, _):
             for column in range(DOT_COLUMNS):
-                ahead = at(builder, builder.add(w(column, offset), upcoming), I32)
-                call(builder, "llvm.prefetch.p0", ir.VoidType(), ahead, I32(0), I32(2), I32(1))
+                _prefetch(builder, w(column, offset), upcoming)
             step(lambda address: builder.load(at(builder, address, FLOATS), align=2), offset)
         with builder.if_then(cgutils.is_not_null(builder, rest)):
             kind, count = ir.VectorType(I16, 2 * LANES), builder.lshr(rest, I64(1))
@@ -126,6 +129,11 @@ def _specialise(builder: Any, emit: Any, *choices: tuple[Any, Any], chosen: tupl
         _specialise(builder, emit, *choices[1:], chosen=(*chosen, option))
         builder.branch(end)
     builder.position_at_end(end)
+
+
+def _prefetch(builder: Any, address: Any, distance: Any) -> None:
+    ahead = at(builder, builder.add(address, distance), I32)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), ahead, I32(0), I32(2), I32(1))
 
 
 def _load_weights(builder: Any, address: Any, is_half: int) -> Any:
