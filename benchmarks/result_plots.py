@@ -43,6 +43,15 @@ def convergence(histories: dict) -> None:
     _save(panels, "convergence")
 
 
+def learning_curves(histories: dict) -> None:
+    [panel] = panels = _panels(1)
+    for task, entries in histories.items():
+        minutes = [entry["cpu_seconds"] / 60 for entry in entries]
+        panel.plot(minutes, [100 * entry["wrong_tokens"] for entry in entries], ".-", label=NAMES[task])
+    panel.set(xlabel="minutes on one core", ylabel="wrong next tokens, %", yscale="log")
+    _save(panels, "paper_traces")
+
+
 def lengths(results: dict) -> None:
     panels = _panels(len(results))
     for panel, (task, styles) in zip(panels, results.items(), strict=True):

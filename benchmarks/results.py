@@ -7,6 +7,7 @@ interrupted; delete a file to measure it again. Test problems come from `--probl
 
 import argparse
 import json
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -19,7 +20,7 @@ from pencil_hf import bundled_model
 from pencil_hf.core.markers import marker_ids
 from pencil_hf.core.packing import Span, pack
 from pencil_hf.core.rule import replay
-from pencil_hf.evaluation import evaluate
+from pencil_hf.evaluation import evaluate, outcomes, summarize
 from pencil_hf.experiments.history import COSTS, read_history
 from pencil_hf.experiments.problems import problems_by_size
 from pencil_hf.experiments.recipes import RECIPES, Recipe
@@ -30,8 +31,10 @@ from pencil_hf.tasks import TASKS
 from pencil_hf.tasks.setting import MODES, WORD_MARKERS, Setting
 
 from . import result_plots as plots
+from .unseen import SIX_BY_SIX, unseen_problems
 
 RESULTS = Path(__file__).parent / "results"
+MODELS = Path(__file__).parents[1] / "models"
 RUNS = Path("runs")
 # What each model of a comparison is trained on, counting every token that passes through it.
 TOKENS, TOKENS_A_STEP = 4_000_000, 2000
@@ -64,7 +67,8 @@ def print_table(rows: dict[str, list[dict]]) -> None:
 
 def train_on_budget(name: str, recipe: Recipe, folder: Path | None) -> Path:
     """Trains with as many rows a step, and as many steps, as give every model the same number of tokens."""
-    setting = Setting(recipe.task, recipe.style, recipe.mode, recipe.max_size)
+    recipe = replace(recipe, edition=1)  # whose SAT answer is only the verdict, like that of the paper's controls
+    setting = recipe.setting
     tokenizer = setting.new_tokenizer()
     sample = FreshRows(replace(recipe, steps=1000, rows=1), setting, tokenizer)
     inputs = (sample[index]["input_ids"][:-1] for index in range(len(sample)))
@@ -81,19 +85,35 @@ def accuracy(folder: Path | None, tasks: list[str]) -> None:
     print_table({task: kept(f"{task}-bundled", partial(scores, task, folder)) for task in tasks})
 
 
-def beyond(folder: Path | None, tasks: list[str]) -> None:
-    """The bundled models on fresh test problems that the paper's tables do not cover."""
+def whole_range(folder: Path | None, tasks: list[str]) -> None:
+    """The bundled models on fresh problems from generators that training did not use."""
 
-    def measure(task: str, size: int, varied: bool) -> dict:
+    def measure(task: str, count: int, families: dict | None) -> dict:
         solver = Solver.load(task)
-        [group] = problems_by_size(solver.setting, None, range(size, size + 1), 100, varied).values()
-        positive = sum(not solver.setting.problems.is_right(problem, False) for problem in group)
-        return {"true_or_solvable": positive, **evaluate(solver, group)}
+        names, problems = zip(*unseen_problems(task, count, families=families), strict=True)
+        judged = outcomes(solver, problems)
+        return {
+            **summarize(judged),
+            "true_or_solvable": sum(not solver.setting.problems.is_right(problem, False) for problem in problems),
+            "wrong_by_family": Counter(name for name, outcome in zip(names, judged, strict=True) if not outcome.right),
+        }
 
-    for task, size, varied in [("sat", 20, False), ("sat", 10, True), ("qbf", 10, True), ("puzzle", 5, True)]:
-        if task in tasks:
-            name = f"{task}-{size}{'-varied' if varied else ''}"
-            print(name, kept(name, partial(measure, task, size, varied)))
+    for task in tasks:
+        print(task, kept(f"{task}-range", partial(measure, task, 1000, None)))
+    if "puzzle" in tasks:
+        print("6x6", kept("puzzle-6x6", partial(measure, "puzzle", 200, SIX_BY_SIX)))
+
+
+def paper_traces(folder: Path | None, tasks: list[str]) -> None:
+    """The models in models/, which write the paper's own traces."""
+    models = {task: MODELS / f"{task}-paper-trace" for task in tasks if task in BUDGETS}
+    results = {
+        task: kept(model.name, partial(scores, model, folder, budget=BUDGETS[task])) for task, model in models.items()
+    }
+    print_table(results)
+    for task, cells in results.items():
+        print(task, "pooled", fmean([cell["accuracy"] for cell in cells], [cell["problems"] for cell in cells]))
+    plots.learning_curves({task: read_history(model) for task, model in models.items()})
 
 
 def control(task: str, mode: str, folder: Path | None) -> dict:
@@ -114,7 +134,7 @@ def controls(folder: Path | None, tasks: list[str]) -> None:
 
 
 def convergence(folder: Path | None, tasks: list[str]) -> None:
-    """Wrong tokens against training tokens, for the bundled models."""
+    """Loss against training tokens, for the bundled models."""
     plots.convergence({task: read_history(bundled_model(task)) for task in tasks})
 
 
@@ -159,7 +179,10 @@ def sweep(folder: Path | None, tasks: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    commands = {command.__name__: command for command in (accuracy, beyond, controls, convergence, lengths, sweep)}
+    commands = {
+        command.__name__.replace("_", "-"): command
+        for command in (accuracy, whole_range, paper_traces, controls, convergence, lengths, sweep)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("command", choices=commands)
     parser.add_argument("--problems", type=Path)

@@ -44,15 +44,26 @@ def evaluate(
     """
     if not problems:
         raise ValueError("there are no problems to evaluate on")
-    outcomes = []
+    return summarize(outcomes(solver, problems, budget=budget, on_progress=on_progress))
+
+
+def outcomes(
+    solver: Solver,
+    problems: Sequence[Any],
+    *,
+    budget: int = DEFAULT_BUDGET,
+    on_progress: Callable[[int], None] = lambda count: None,
+) -> list[Outcome]:
+    """Runs the model on each problem, and judges the run."""
+    judged = []
     with PartialState(cpu=solver.model.device.type == "cpu").split_between_processes(list(problems)) as share:
         for start in range(0, len(share), BATCH):
             batch = share[start : start + BATCH]
             for problem, run in zip(batch, solver.run(batch, budget=budget, trace=True), strict=True):
                 words = solver.tokenizer.convert_ids_to_tokens(run.trace)
-                outcomes.append(judge(solver.setting, problem, run, words))
+                judged.append(judge(solver.setting, problem, run, words))
             on_progress(len(batch))
-    return _summarize(gather_object(outcomes))
+    return gather_object(judged)
 
 
 def judge(setting: Setting, problem: Any, run: Run, words: list[str]) -> Outcome:
@@ -82,7 +93,7 @@ def wilson_interval(right: int, count: int, z: float = 1.96) -> tuple[float, flo
     return max(0.0, centre - margin), min(1.0, centre + margin)
 
 
-def _summarize(outcomes: list[Outcome]) -> dict[str, Any]:
+def summarize(outcomes: list[Outcome]) -> dict[str, Any]:
     count, right = len(outcomes), sum(outcome.right for outcome in outcomes)
     departures = [
         {"problem": index, **outcome.first_wrong_step}
