@@ -13,6 +13,7 @@ from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 from .bundled import load_model
 from .core.architecture import context_limit
 from .hf.enable import enable_pencil
+from .runners.engine import Engine
 from .tasks.setting import Setting
 from .tasks.task import DEFAULT_BUDGET, Task
 
@@ -82,7 +83,7 @@ class Solver:
         """Generates greedily for all the problems at once. Raises `ValueError` for one beyond the model's range."""
         if not problems:
             return []
-        prompts = [self.tokenizer.convert_tokens_to_ids(self.setting.prompt(problem)) for problem in problems]
+        prompts = list(map(self._prompt, problems))
         inputs = self.tokenizer.pad({"input_ids": prompts}, padding_side="left", return_tensors="pt", verbose=False)
         output = self.model.generate(
             **inputs.to(self.model.device),
@@ -94,24 +95,35 @@ class Solver:
             return_dict_in_generate=True,
         )
         survivors = output.sequences[:, inputs["input_ids"].shape[1] :].tolist()
-        runs = []
-        for row, problem in enumerate(problems):
-            words = self.tokenizer.convert_ids_to_tokens(survivors[row])
-            stop_reason = output.stop_reasons[row]
-            runs.append(
-                Run(
-                    prompt_ids=prompts[row],
-                    trace=output.traces[row] if trace else None,
-                    answer=self.setting.answer(problem, words) if stop_reason == "end" else None,
-                    stop_reason=stop_reason,
-                    generated_tokens=output.generated_tokens[row],
-                    peak_context=output.peak_context[row],
-                    assignment=self.setting.assignment(problem, words) if stop_reason == "end" else None,
-                )
-            )
-        return runs
+        traces = output.traces if trace else [None] * len(problems)
+        ends = output.stop_reasons, output.generated_tokens, output.peak_context
+        return list(map(self._read, problems, prompts, survivors, traces, *ends))
 
     def stream(self, problems: Sequence[Any], *, budget: int = DEFAULT_BUDGET) -> Iterator[Run]:
         """Like `run`, but yields each run as soon as it and those before it have finished."""
-        for problem in problems:
-            yield from self.run([problem], budget=budget)
+        engine, prompts = Engine(self.model), list(map(self._prompt, problems))
+        requests = [engine.add_request(prompt, do_sample=False, max_new_tokens=budget) for prompt in prompts]
+        for problem, prompt, request in zip(problems, prompts, requests, strict=True):
+            while request.stop_reason is None:
+                engine.step()
+            if request.error:
+                raise request.error
+            end = request.stop_reason, request.generated_tokens, request.peak_context
+            yield self._read(problem, prompt, request.survivors, None, *end)
+
+    def _prompt(self, problem: Any) -> list[int]:
+        return self.tokenizer.convert_tokens_to_ids(self.setting.prompt(problem))
+
+    def _read(
+        self,
+        problem: Any,
+        prompt: list[int],
+        survivors: list[int],
+        trace: list[int] | None,
+        stop_reason: str,
+        generated_tokens: int,
+        peak_context: int,
+    ) -> Run:
+        words = self.tokenizer.convert_ids_to_tokens(survivors) if stop_reason == "end" else []
+        answer, assignment = self.setting.answer(problem, words), self.setting.assignment(problem, words)
+        return Run(prompt, trace, answer, stop_reason, generated_tokens, peak_context, assignment)

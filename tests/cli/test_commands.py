@@ -4,13 +4,15 @@ import json
 import shutil
 import subprocess
 import sys
+from itertools import pairwise
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from typer.testing import CliRunner
 
-from pencil_hf import bundled_model, enable_pencil, small_gpt2
+from pencil_hf import Engine, bundled_model, enable_pencil, small_gpt2
 from pencil_hf.cli import app
 from pencil_hf.solving import Solver
 from pencil_hf.tasks import TASKS
@@ -51,6 +53,8 @@ def test_a_problem_can_be_piped_in(name, answer):
 @pytest.mark.parametrize(
     ("text", "budget", "code", "lines"),
     [
+        ("p cnf 70 2\n3 70 0\n-70 0\n", 1000, 10, ["s SATISFIABLE", "v 3 -70 0"]),
+        ("p cnf 0 0\n", 1000, 10, ["s SATISFIABLE", "v 0"]),
         ("p cnf 1 2\n1 0\n-1 0\n", 1000, 20, ["s UNSATISFIABLE"]),
         ("p cnf 1 2\n1 0\n-1 0\n", 3, 0, ["s UNKNOWN"]),
         ("p cnf 2 1\na 1 0\ne 2 0\n1 2 0\n", 1000, 10, ["s cnf 1 2 1"]),
@@ -74,6 +78,44 @@ def test_a_size_with_too_few_problems_says_so(tmp_path):
     model.save_pretrained(tmp_path)
     _, lines = pencil("eval", tmp_path, "--sizes", "3-4", "--count", 30, "--max-tokens", 1)
     assert [(line["too_few"], 0 < line["problems"] < 30) for line in lines] == [(True, True), (False, False)]
+
+
+def test_a_satisfiable_formula_gets_its_assignment_in_its_own_numbers():
+    text = "p cnf 70 3\n3 70 0\n-70 0\n-3 12 0\n"
+    assert pencil("solve", "-", input=text)[1][0]["assignment"] == [3, 12, -70]
+    assert "assignment: 3 12 -70\n" in CliRunner().invoke(app, ["solve", "-"], input=text).stdout
+
+
+def test_a_right_verdict_with_a_false_assignment_is_no_answer(monkeypatch):
+    monkeypatch.setattr(Setting, "assignment", lambda *arguments: [-1])
+    result, [line] = pencil("solve", "-", input="p cnf 1 1\n1 0\n")
+    assert (result.exit_code, line["model_answer"], line["answer"], line["assignment"]) == (1, True, None, None)
+
+
+def test_a_result_is_ready_before_a_longer_run_has_finished():
+    solver, passes = Solver.load("sat"), []
+    problems = [TASKS["sat"].parse("p cnf 1 1\n0\n"), TASKS["sat"].read(PROBLEMS / "pigeons.cnf")]
+    step = Engine.step
+    with patch.object(Engine, "step", lambda engine: passes.append(1) or step(engine)):
+        seen = [(run.answer, len(passes)) for run in solver.stream(problems)]
+    assert [answer for answer, _ in seen] == [False, False]
+    assert 5 * seen[0][1] < seen[1][1]
+
+
+def test_a_loop_is_the_models_failure(tmp_path):
+    """A model that takes [SEP] and then [RETURN] to follow each [CALL] comes back to its prompt for ever."""
+    tokenizer = (setting := Setting("sat", max_size=20)).new_tokenizer()
+    enable_pencil(model := small_gpt2(tokenizer, layers=1, width=8), tokenizer)
+    model.config.pencil_task = setting.to_config()
+    cycle = tokenizer.convert_tokens_to_ids(["<|endofprompt|>", "[CALL]", "[SEP]", "[RETURN]"])
+    for name, weight in model.named_parameters():
+        weight.data.fill_(name.endswith("ln_f.weight"))
+    for channel, (word, following) in enumerate(pairwise(cycle)):
+        model.transformer.wte.weight.data[word, channel] = model.lm_head.weight.data[following, channel] = 1
+    model.save_pretrained(tmp_path)
+    output = CliRunner().invoke(app, ["solve", str(PROBLEMS / "pigeons.cnf"), "--model", str(tmp_path)]).output
+    assert "the model failed" in output
+    assert "--max-tokens" not in output
 
 
 def test_an_unfinished_run_gives_no_answer():
