@@ -13,6 +13,7 @@ import transformers
 import typer
 
 from .speed.cells import select
+from .speed.generation import LLM
 from .speed.report import Result, summary, table
 from .speed.timing import dtype_name, peak_flops
 from .speed.workloads import Bench
@@ -33,6 +34,9 @@ def main(
     model: Annotated[
         Path | None, typer.Option(exists=True, file_okay=False, help="A trained SAT model. Default: the bundled one.")
     ] = None,
+    llm: Annotated[
+        Path | None, typer.Option(exists=True, file_okay=False, help="From examples/lora.py, for the SmolLM2 cells.")
+    ] = None,
     whole: Annotated[bool, typer.Option("--whole", help="Write whole traces in every cell. Much slower.")] = False,
     runs: Annotated[int, typer.Option(min=1, help="Run each cell this often, and keep the medians.")] = 1,
     tuning_seconds: Annotated[float, typer.Option(min=0, help="For llama.cpp's settings, in each cell.")] = 5.0,
@@ -43,7 +47,7 @@ def main(
 ) -> None:
     """Checks exactness, then times generation and training against their peers. Exits with 1 if a cell fails."""
     try:
-        chosen = select(cells or [])
+        chosen = [cell for cell in select(cells or []) if llm or names or f"/{LLM}/" not in cell.name]
         if names or show:
             print(table(read_results(show)) if show else "\n".join(cell.name for cell in chosen))
             return
@@ -57,7 +61,7 @@ def main(
 
     torch.set_num_threads(threads or torch.get_num_threads())
     transformers.logging.disable_progress_bar()
-    bench, machine = Bench(device.value, model, whole, tuning_seconds), describe_machine(device.value)
+    bench, machine = Bench(device.value, model, whole, tuning_seconds, llm), describe_machine(device.value)
     print(f"{machine}\nSaving each cell to {out}", file=sys.stderr)
     results = []
     with saved:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from random import Random
 
@@ -46,6 +47,8 @@ def functions(folder: Path) -> None:
     solver = Solver.load("sat")
     model, tokenizer = solver.model, solver.tokenizer
     prompt, step = "#1 end <|endofprompt|>", " [CALL] #1 x1 open x2 open+ #2 end [SEP] [RETURN]"
+    # The step comes back to the same context, which only a model that samples can leave.
+    tokenize, dry_run = (partial(each, sampled=True) for each in (pencil.tokenize_traces, pencil.dry_run))
 
     def rows(tokens):
         return [{"prompt": prompt, "completion": step * (tokens // 10)}]
@@ -56,7 +59,7 @@ def functions(folder: Path) -> None:
         return str(trace)
 
     def collate(tokens):
-        windows = list(pencil.tokenize_traces(rows(tokens), tokenizer))
+        windows = list(tokenize(rows(tokens), tokenizer))
         return lambda: [collator([window]) for window in windows]
 
     def solve(count):
@@ -68,11 +71,11 @@ def functions(folder: Path) -> None:
     report("`enable_pencil`, calls", [1], lambda _: lambda: pencil.enable_pencil(model, tokenizer))
     report("`save_pretrained`, calls", [1], lambda _: lambda: model.save_pretrained(folder / "saved"))
     collator = pencil.PencilCollator(tokenizer, model)
-    pencil.tokenize_traces(rows(10), tokenizer)  # imports datasets
+    tokenize(rows(10), tokenizer)  # imports datasets
     report("`Trace` and `traced`, calls", tokens, lambda n: lambda: record(n))
     report("`escape`, tokens", tokens, lambda n: lambda: pencil.escape(step * (n // 10)))
-    report("`dry_run`, tokens", tokens, lambda n: lambda: pencil.dry_run(rows(n), tokenizer))
-    report("`tokenize_traces`, tokens", tokens, lambda n: lambda: pencil.tokenize_traces(rows(n), tokenizer))
+    report("`dry_run`, tokens", tokens, lambda n: lambda: dry_run(rows(n), tokenizer))
+    report("`tokenize_traces`, tokens", tokens, lambda n: lambda: tokenize(rows(n), tokenizer))
     report("`PencilCollator`, tokens", tokens, collate)
     report("`view`, tokens", tokens, lambda n: lambda: pencil.view(tokenizer, prompt, step * (n // 10)))
     report("`generate`, formulas of 8 variables", (1, 20, 200), solve)

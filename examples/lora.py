@@ -33,13 +33,17 @@ def example(words):
     return {"prompt": prompt, "completion": str(trace), "answer": list(answer)}
 
 
+def problems(count):
+    """The same each time, and no list twice. The first ones are kept for testing."""
+    set_seed(0)
+    return [example(words) for words in dict.fromkeys(tuple(random.sample(WORDS, 8)) for _ in range(count))]
+
+
 def evaluate(model, tokenizer, rows):
     """A reply is right if it ends, and its last eight words from the list are the answer."""
     prompts = [row["prompt"] for row in rows]
     inputs = tokenizer.apply_chat_template(prompts, add_generation_prompt=True, padding=True, return_tensors="pt")
-    output = model.eval().generate(
-        **inputs.to(model.device), pencil=True, max_new_tokens=100, return_dict_in_generate=True
-    )
+    output = model.eval().generate(**inputs.to(model.device), max_new_tokens=100, return_dict_in_generate=True)
     replies = tokenizer.batch_decode(output.sequences[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
     answers = [[word for word in re.findall(r"\w+", reply.lower()) if word in WORDS][-8:] for reply in replies]
     outcomes = zip(output.stop_reasons, answers, rows, strict=True)
@@ -53,9 +57,7 @@ def evaluate(model, tokenizer, rows):
 
 def main(folder, steps=240, tests=50):
     Path(folder).mkdir(parents=True)  # fails rather than overwrite an earlier run
-    set_seed(0)
-    lists = dict.fromkeys(tuple(random.sample(WORDS, 8)) for _ in range(tests + 4 * steps))  # no list twice
-    rows = [example(words) for words in lists]
+    rows = problems(tests + 4 * steps)
     test, train = rows[:tests], rows[tests:]
 
     tokenizer = AutoTokenizer.from_pretrained(BASE, padding_side="left")

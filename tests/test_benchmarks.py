@@ -27,7 +27,7 @@ PROMPTS = [[5, 6, 7], [8], [9, 4, 4, 10], [11, 12], [13, 5]]
 def tiny_sizes(monkeypatch):
     config_class, sizes = workloads.SHAPES["0.8M"]
     monkeypatch.setitem(workloads.SHAPES, "0.8M", (config_class, {**sizes, "n_layer": 1, "n_embd": 32, "n_head": 2}))
-    monkeypatch.setitem(generation.SAMPLING, "0.8M", generation.Sampling(2, 8, 1, 64))
+    monkeypatch.setitem(generation.SAMPLING, "0.8M", generation.Sampling(2, 8, 64))
     monkeypatch.setattr(timing, "REPEATS", 1)
 
 
@@ -98,12 +98,12 @@ def test_stretches_are_spread_and_start_from_the_live_context():
     assert [trace[0] for trace in counting.one_stretch_each(10).traces] == [110, 130, 150, 170]
 
 
-@pytest.mark.parametrize("unified", [False, True])
+@pytest.mark.parametrize(("unified", "draft"), [(False, 0), (True, 0), (False, 4)])
 @pytest.mark.parametrize(
     ("family", "overrides"),
     [("gpt2", {}), ("gpt2", {"activation_function": "relu", "tie_word_embeddings": False}), ("llama", {})],
 )
-def test_llama_cpp_computes_each_reduced_context(family, overrides, unified, tmp_path, monkeypatch):
+def test_llama_cpp_computes_each_reduced_context(family, overrides, unified, draft, tmp_path, monkeypatch):
     pytest.importorskip("llama_cpp")
     from benchmarks.speed import llama
 
@@ -115,7 +115,7 @@ def test_llama_cpp_computes_each_reduced_context(family, overrides, unified, tmp
         return choose(job, row, best, logits)
 
     monkeypatch.setattr(Job, "choose", note)
-    settings = llama.Settings(weights="f32", keys="f32", unified_cache=unified, sequences=3)
+    settings = llama.Settings(weights="f32", keys="f32", unified_cache=unified, sequences=3, draft=draft, ngram=2)
     with llama.decoder(model, tmp_path, settings, job) as decoder:
         assert decoder.write(job) == job.traces
     # llama.cpp looks GELU up in a table of 16-bit numbers.
@@ -128,13 +128,19 @@ def test_each_kind_of_cell_fills_its_line():
     bench = Bench(tuning_seconds=0)
     written = generation.GenerationCell("a", "0.8M", "qbf", 3, at_once=2, problems=2, stretch=20).run(bench)
     assert written.passed and written.tokens == 40
-    assert {"ours", "uncached", "stock", "one pass"} <= set(written.timings)
+    assert {"ours", "uncached", "stock"} <= set(written.timings)
     missed = generation.MissCell("b", "0.8M", at_once=2, tokens=4, rounds=1).run(bench)
     trained = training.TrainingCell("c", "0.8M", "qbf", 3, steps=1, problems=2).run(bench)
     assert trained.tokens < trained.timings["ours"].settings["inputs"] < trained.timings["stock"].settings["inputs"]
     scaled = training.ScalingCell("d", "0.8M", tokens=20, size=3).run(bench)
     assert scaled.figures["memory_ratio"] > 1, "both lengths fit one window, so memory has to grow"
-    results = [written, missed, trained, scaled]
+    routes = [
+        training.RouteCell("e", reductions, rows=2, length=60, rounds=1).run(bench) for reductions in (True, False)
+    ]
+    warm = generation.GenerationCell("f", generation.TRAINED, "sat", 3, at_once=1, problems=1, warm=1)
+    ablated = generation.AblationCell("g", warm).run(bench)
+    assert len(ablated.timings) == 6 and ablated.tokens > 0
+    results = [written, missed, trained, scaled, *routes, ablated]
     assert table(Result.from_json(result.to_json()) for result in results) == table(results)
 
 
@@ -157,16 +163,21 @@ def test_the_generation_check_needs_reductions(tmp_path):
     assert result.notes == ["3 of 3 traces equal the uncached loop's, over 0 reductions"] and not result.passed
 
 
-def test_the_table_names_a_missed_target():
-    timings = {"ours": Timing(3000, {}), "stock": Timing(200, {}), "llama.cpp": Timing(2000, {})}
-    line = table([Result("cell", "work", 1, timings, {"stock": 15, "llama.cpp": 2})]).splitlines()[-1]
-    assert "200 (15.0x)" in line and "2,000 (1.50x)" in line and "15x stock met; 2x llama.cpp MISSED" in line
+def test_the_table_gives_our_rate_over_each_contenders():
+    timings = {
+        "ours": Timing(3000, {}),
+        "stock": Timing(200, {}),
+        "llama.cpp": Timing(2000, {}),
+        "no drafts": Timing(1000, {}),
+    }
+    line = table([Result("cell", "work", 1, timings)]).splitlines()[-1]
+    assert "200 (15.0x)" in line and "2,000 (1.50x)" in line and "no drafts: 1,000 (3.00x)" in line
 
 
 def test_several_runs_give_medians_and_hide_no_failure():
     rates = [(300, 100), (100, 200), (250, 125)]
-    runs = [Result("cell", "", 1, {"ours": Timing(a, {}), "stock": Timing(b, {})}, {"stock": 2}) for a, b in rates]
-    assert "125 (2.00x)" in table([summary(runs)]) and "2x stock met (0.5 to 3)" in table([summary(runs)])
+    runs = [Result("cell", "", 1, {"ours": Timing(a, {}), "stock": Timing(b, {})}) for a, b in rates]
+    assert "125 (2.00x, 0.5 to 3)" in table([summary(runs)])
     assert not summary([*runs, Result("cell", "", 0, passed=False)]).passed
 
 

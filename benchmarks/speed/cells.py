@@ -1,4 +1,4 @@
-"""Every cell, sized so that all of them take about ten minutes on two cores."""
+"""Every cell of the table."""
 
 from fnmatch import fnmatchcase
 from typing import Any
@@ -6,10 +6,8 @@ from typing import Any
 import torch
 
 from .exactness import GenerationCheck, TrainingCheck
-from .generation import TRAINED, GenerationCell, MissCell
-from .training import ScalingCell, TrainingCell
-
-TWICE_LLAMA = ("llama.cpp", 2.0)
+from .generation import LLM, TRAINED, AblationCell, GenerationCell, MissCell
+from .training import RouteCell, ScalingCell, TrainingCell
 
 
 def _generation(shape: str, task: str, size: int, at_once: int, problems: int, **rest: Any) -> GenerationCell:
@@ -22,15 +20,18 @@ CELLS: list[Any] = [
     TrainingCheck("exact/training/float64", torch.float64, tolerance=1e-6),
     TrainingCheck("exact/training/float32", torch.float32, tolerance=1e-4),
     _generation(TRAINED, "sat", 5, at_once=1, problems=8),
+    GenerationCell("generate/bundled/sat5/warm", TRAINED, "sat", 5, at_once=1, problems=32, warm=32),
     _generation(TRAINED, "sat", 5, at_once=64, problems=64),
-    _generation(TRAINED, "sat", 10, at_once=1, problems=8, targets=(("stock", 6),)),
-    _generation(TRAINED, "sat", 10, at_once=64, problems=64, targets=(("stock", 15), TWICE_LLAMA)),
-    _generation("10.6M", "sat", 4, at_once=1, problems=6, targets=(TWICE_LLAMA,)),
-    _generation("10.6M", "sat", 4, at_once=64, problems=64, targets=(TWICE_LLAMA,)),
-    _generation("10.6M", "sat", 10, at_once=1, problems=2, targets=(TWICE_LLAMA,)),
-    _generation("10.6M", "sat", 10, at_once=64, problems=64, stretch=256, targets=(TWICE_LLAMA,)),
-    _generation("10.6M", "qbf", 10, at_once=1, problems=4, stretch=1024, targets=(TWICE_LLAMA,)),
-    _generation("10.6M", "qbf", 10, at_once=64, problems=64, stretch=384, targets=(TWICE_LLAMA,)),
+    _generation(TRAINED, "sat", 10, at_once=1, problems=8),
+    _generation(TRAINED, "sat", 10, at_once=64, problems=64),
+    _generation(LLM, "reverse", 8, at_once=1, problems=8),
+    _generation(LLM, "reverse", 8, at_once=16, problems=16),
+    _generation("10.6M", "sat", 4, at_once=1, problems=6),
+    _generation("10.6M", "sat", 4, at_once=64, problems=64),
+    _generation("10.6M", "sat", 10, at_once=1, problems=2),
+    _generation("10.6M", "sat", 10, at_once=64, problems=64, stretch=256),
+    _generation("10.6M", "qbf", 10, at_once=1, problems=4, stretch=1024),
+    _generation("10.6M", "qbf", 10, at_once=64, problems=64, stretch=384),
     _generation("135M", "qbf", 3, at_once=1, problems=1),
     _generation("135M", "qbf", 3, at_once=64, problems=64, stretch=48),
     _generation("135M", "qbf", 10, at_once=1, problems=2, stretch=160),
@@ -48,7 +49,11 @@ CELLS: list[Any] = [
         for shape, steps in (("0.8M", 6), ("10.6M", 3))
         for task, size in (("sat", 10), ("qbf", 10), ("puzzle", 5))
     ),
+    RouteCell("train/bundled/padded", reductions=True),
+    RouteCell("train/bundled/plain", reductions=False),
     ScalingCell("train/0.8M/scaling", "0.8M", tokens=8192),
+    AblationCell("ablation/bundled/1", _generation(TRAINED, "sat", 10, at_once=1, problems=2)),
+    AblationCell("ablation/bundled/32", _generation(TRAINED, "sat", 10, at_once=32, problems=32)),
 ]
 
 

@@ -1,21 +1,27 @@
 """Generation cells: traces against the three peers, and text without repeats against the stock `generate`."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from statistics import median
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 
+from pencil_hf import Engine
+from pencil_hf.core import engine as core
+from pencil_hf.core.runner import ModelRunner
+from pencil_hf.runners.cpu.runner import FORWARD_COST, CpuRunner
+from pencil_hf.runners.packed import PackedRunner
 from pencil_hf.tasks.setting import Setting
 
-from .limits import peak_rate, time_one_pass
-from .loops import cropping_loop, left_padded, time_loop, uncached_loop, write_with_pencil
+from .loops import cropping_loop, left_padded, time_loop, time_ours, uncached_loop
 from .report import Result
-from .timing import Timing, dtype_name, now, quickest_dtype, timed
+from .timing import Timing, dtype_name, now, quickest_dtype
 from .workloads import Bench, Job, describe, solved_problems
 
-TRAINED = "bundled"
+TRAINED, LLM = "bundled", "SmolLM2"
 
 
 class Sampling(NamedTuple):
@@ -23,14 +29,14 @@ class Sampling(NamedTuple):
 
     points: int  # evenly spread over the traces
     stretch: int  # tokens from each point, for the stock loop; an eighth of them for the uncached one
-    packed_tokens: int  # for the teacher-forced pass
     llama_rows: int
 
 
 SAMPLING = {
-    TRAINED: Sampling(points=16, stretch=64, packed_tokens=24_000, llama_rows=64),
-    "10.6M": Sampling(points=12, stretch=24, packed_tokens=10_000, llama_rows=64),
-    "135M": Sampling(points=4, stretch=8, packed_tokens=1_500, llama_rows=16),
+    TRAINED: Sampling(points=16, stretch=64, llama_rows=64),
+    "10.6M": Sampling(points=12, stretch=24, llama_rows=64),
+    "135M": Sampling(points=4, stretch=8, llama_rows=16),
+    LLM: Sampling(points=4, stretch=8, llama_rows=16),
 }
 
 
@@ -53,46 +59,50 @@ class GenerationCell:
     at_once: int
     problems: int
     stretch: int | None = None
-    targets: tuple[tuple[str, float], ...] = ()
+    warm: int = 0  # problems that a long-lived engine has solved before
 
     def run(self, bench: Bench) -> Result:
-        model, setting = load(bench, self.shape, self.task)
-        problems = solved_problems(setting, self.size, self.problems)
-        job = Job(model.config, *problems, at_once=self.at_once, forced=self.shape != TRAINED)
-        length = None if bench.whole else self.stretch
-        job = job.one_stretch_each(length) if length else job
-        # A trained model writes what it will, and the solver's longest trace only bounds a run that never ends.
-        budget = max(map(len, job.traces)) * (1 if job.forced else 2)
-
-        write_with_pencil(model, job.some_rows(1), budget=2)  # warms up
-        seconds, written = timed(lambda: write_with_pencil(model, job, budget))
+        model, job, workload, budget = self.prepare(bench)
+        seconds, written = time_ours(model, job, budget)
         same = job.same(written) if job.forced else None
         job = replace(job, traces=written)
         timings = {"ours": Timing(job.tokens / seconds, {"dtype": dtype_name(model.dtype)}, same)}
         sampling = SAMPLING[self.shape]
         timings |= time_peers(model, job, sampling, bench)
-        timings["one pass"] = time_one_pass(model, setting.new_tokenizer(), job, sampling.packed_tokens)
-
-        peak = peak_rate(model, job)
         counts = {name: timing.same for name, timing in timings.items() if timing.same}
         strays = {name: f"{name} wrote {same} of {all_} alike" for name, (same, all_) in counts.items() if same < all_}
         # A peer that rounds the weights to go faster runs a slightly different model, which may tip a near tie.
         rounded = {name for name, timing in timings.items() if timing.settings.get("weights") in ("f16", "bf16")}
-        excused = rounded if model.dtype == torch.float32 and not job.forced else set()
+        # In 16 bits any other order of operations may do that.
+        excused = set() if job.forced else rounded if model.dtype == torch.float32 else set(timings)
         return Result(
             self.name,
-            f"{describe(setting, self.size)}, {self.problems} x {f'{length} tokens' if length else 'whole'}",
+            workload,
             job.tokens,
             timings,
-            dict(self.targets),
-            figures={
-                "prompt_tokens": job.prompt_tokens,
-                "share_of_peak": timings["ours"].tokens_per_second / peak,
-                "one_pass_share": timings["one pass"].tokens_per_second / peak,
-            },
             notes=[*strays.values()] or ["forced" if job.forced else "own tokens, same for all"],
             passed=strays.keys() <= excused,
         )
+
+    def prepare(self, bench: Bench) -> tuple[Any, Job, str, int]:
+        """The model, the job, its description, and a budget that only bounds a run which never ends."""
+        if self.shape == LLM:
+            model, prompts = bench.fine_tuned_model(self.problems)
+            return (
+                model,
+                Job(model.config, prompts, prompts, self.at_once, forced=False),
+                f"reversing, {self.problems} x whole",
+                200,
+            )
+        model, setting = load(bench, self.shape, self.task)
+        prompts, traces = solved_problems(setting, self.size, self.problems + self.warm)
+        job = Job(model.config, prompts[: self.problems], traces[: self.problems], self.at_once, self.shape != TRAINED)
+        if self.warm:
+            job = replace(job, warm=replace(job, prompts=prompts[self.problems :], traces=traces[self.problems :]))
+        length = None if bench.whole else self.stretch
+        job = job.one_stretch_each(length) if length else job
+        workload = f"{describe(setting, self.size)}, {self.problems} x {f'{length} tokens' if length else 'whole'}"
+        return model, job, workload, max(map(len, traces)) * 2 if not job.forced else max(map(len, job.traces))
 
 
 def time_peers(model: Any, job: Job, sampling: Sampling, bench: Bench) -> dict[str, Timing]:
@@ -105,13 +115,13 @@ def time_peers(model: Any, job: Job, sampling: Sampling, bench: Bench) -> dict[s
 
         if llama.runs_on(bench.device):
             rows = job if bench.whole or bench.device != "cpu" else job.some_rows(sampling.llama_rows)
-            timings["llama.cpp"] = llama.time_llama(model, rows, sampling.stretch, bench.tuning_seconds)
+            timings["llama.cpp"] = llama.time_llama(model, rows, sampling.stretch * job.forced, bench.tuning_seconds)
     return timings
 
 
 @dataclass(frozen=True)
 class MissCell:
-    """The same call with and without `pencil=True`, at a temperature that makes all words equally likely."""
+    """The same call with and without the rule, at a temperature that makes all words equally likely."""
 
     name: str
     shape: str
@@ -140,4 +150,34 @@ class MissCell:
         total, settings = self.at_once * self.tokens, {"dtype": dtype_name(model.dtype)}
         ours, stock = (Timing(total / median(column), settings) for column in zip(*rounds[1:], strict=True))
         workload = f"random words, {self.at_once} x {self.tokens} tokens"
-        return Result(self.name, workload, total, {"ours": ours, "stock": stock}, {"stock": 0.95})
+        return Result(self.name, workload, total, {"ours": ours, "stock": stock})
+
+
+@dataclass(frozen=True)
+class AblationCell:
+    """What each mechanism buys: the rate of a cell with all of them, over its rate with that one taken away."""
+
+    name: str
+    cell: GenerationCell
+
+    def run(self, bench: Bench) -> Result:
+        model, job, workload, budget = self.cell.prepare(bench)
+        removals = {
+            "ours": [],
+            "no drafts": [patch.object(ModelRunner, "speculates", False)],
+            "the core's proposer": [patch.object(Engine, "make_proposer", core.Engine.make_proposer)],
+            "no turns": [patch("pencil_hf.runners.cpu.runner.SMALL_MODEL_BYTES", 0)],
+            "not compiled": [
+                patch.object(CpuRunner, "run", PackedRunner.run),
+                patch.object(CpuRunner, "pass_cost", FORWARD_COST),
+            ],
+            "the core's runner": [patch.object(Engine, "make_runner", core.Engine.make_runner)],
+        }
+        timings = {}
+        for name, patches in removals.items():
+            with ExitStack() as stack:
+                for each in patches:
+                    stack.enter_context(each)
+                seconds, written = time_ours(model, job, budget)
+            timings[name] = Timing(sum(map(len, written)) / seconds, {})
+        return Result(self.name, workload, sum(map(len, written)), timings)

@@ -23,6 +23,7 @@ from .timing import Timing, now, timed
 from .workloads import Job
 
 BATCH_TOKENS = 2048
+_tuned: dict[str, Any] = {}
 
 
 @dataclass(frozen=True)
@@ -249,17 +250,23 @@ def tune(model: Any, folder: Path, job: Job, stretch: int, seconds: float) -> tu
     best = Settings(weights=weights, sequences=sequences, threads=torch.get_num_threads())
     costs = {best: cost(best)}
     deadline = now() + seconds
-    for change in _changes(job):
-        if (settings := replace(best, **change)) not in costs and now() < deadline:
-            costs[settings] = cost(settings)
-            best = min(costs, key=costs.__getitem__)
+    before = None
+    while before != best:  # One setting may pay only after another has changed.
+        before = best
+        for change in _changes(job):
+            if (settings := replace(best, **change)) not in costs and now() < deadline:
+                costs[settings] = cost(settings)
+                best = min(costs, key=costs.__getitem__)
     return best, len(costs)
 
 
 def time_llama(model: Any, job: Job, stretch: int, tuning_seconds: float) -> Timing:
     """Converting, loading and tuning are not timed."""
     with TemporaryDirectory() as folder:
-        settings, tried = tune(model, Path(folder), job, stretch, tuning_seconds)
+        key = repr((model.config, job.prompts, job.at_once, stretch, tuning_seconds))
+        if key not in _tuned:  # once for all the runs of a cell
+            _tuned[key] = tune(model, Path(folder), job, stretch, tuning_seconds)
+        settings, tried = _tuned[key]
         with decoder(model, Path(folder), settings, job) as opened:
             if job.warm:
                 opened.write(job.warm)

@@ -1,4 +1,4 @@
-"""The contenders that run on PyTorch: `generate(pencil=True)`, an uncached loop and a stock loop with a cache."""
+"""The contenders that run on PyTorch: ours, an uncached loop and a stock loop with a cache."""
 
 import copy
 import inspect
@@ -12,10 +12,11 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache
 
-from pencil_hf.core import engine
+from pencil_hf import Engine, disable_pencil
+from pencil_hf.core import engine as core
 from pencil_hf.core.sequence import Chunk, Sequence
 
-from .timing import Timing, dtype_name, now, using_threads
+from .timing import Timing, dtype_name, now, timed, using_threads
 from .workloads import Job
 
 # Runs one row to its stop, and returns the seconds that count.
@@ -29,19 +30,38 @@ def left_padded(prompts: list[list[int]], device: Any) -> dict[str, torch.Tensor
 
 
 def write_with_pencil(model: Any, job: Job, budget: int) -> list[list[int]]:
-    """Plain `generate(pencil=True)`, called on `job.at_once` prompts at a time."""
+    """Plain `generate`, called on `job.at_once` prompts at a time."""
     written = []
     for first in range(0, len(job.prompts), job.at_once):
         call = slice(first, first + job.at_once)
         with forcing(job.traces[call]) if job.forced else nullcontext():
             written += model.generate(
                 **left_padded(job.prompts[call], model.device),
-                pencil=True,
                 max_new_tokens=budget,
                 return_dict_in_generate=True,
                 output_trace=True,
             ).traces
     return written
+
+
+def time_ours(model: Any, job: Job, budget: int) -> tuple[float, list[list[int]]]:
+    """The seconds and the traces. A warm engine is timed once, or it would draft from its own first run."""
+    if job.warm is None:
+        write_with_pencil(model, job.some_rows(1), budget=2)  # loads the kernels
+        return timed(lambda: write_with_pencil(model, job, budget))
+    engine = Engine(model)
+
+    def write(prompt: list[int]) -> Any:
+        sequence = engine.add_request(prompt, max_new_tokens=budget, output_trace=True)
+        while engine.has_unfinished_requests():
+            engine.step()
+        return sequence.trace
+
+    for prompt in job.warm.prompts:
+        write(prompt)
+    start = now()
+    written = list(map(write, job.prompts))
+    return now() - start, written
 
 
 @contextmanager
@@ -51,7 +71,7 @@ def forcing(traces: list[list[int]]) -> Iterator[None]:
     The drafter sees a forced token only once it has been written, as it would a trained model's. A logits processor
     could force tokens too, but `generate` would then choose token by token, which a trained model's run does not.
     """
-    sample, add_request, waiting = engine.sample, engine.Engine.add_request, iter(traces)
+    sample, add_request, waiting = core.sample, core.Engine.add_request, iter(traces)
 
     def add_forced(*args: Any, **kwargs: Any) -> Sequence:
         sequence = add_request(*args, **kwargs)
@@ -66,7 +86,7 @@ def forcing(traces: list[list[int]]) -> Iterator[None]:
         logits.scatter_(1, torch.from_numpy(np.array(tokens, np.int64)[:, None]).to(logits.device), torch.inf)
         return sample(chunks, logits)
 
-    with patch.object(engine, "sample", sample_forced), patch.object(engine.Engine, "add_request", add_forced):
+    with patch.object(core, "sample", sample_forced), patch.object(core.Engine, "add_request", add_forced):
         yield
 
 
@@ -102,6 +122,7 @@ def _step(model: Any, job: Job, row: Sequence, tokens: list[int], **caching: Any
 
 def time_loop(loop: Loop, model: Any, job: Job) -> Timing:
     """Runs the rows one after another, at the dtype and thread count that were quickest on a short trial."""
+    disable_pencil(model := copy.deepcopy(model))
     models = [model] if model.dtype == torch.float32 else [model, copy.deepcopy(model).float()]
     trial = job.sample(1, length=len(job.traces[0]))
 

@@ -9,7 +9,7 @@ from typing import Any
 from .timing import Timing
 
 PEERS = {"uncached": "Uncached", "stock": "Stock", "llama.cpp": "llama.cpp"}
-COLUMNS = ("Cell", "Workload", "Tokens", "Ours", *PEERS.values(), "One pass", "Share of peak", "Notes")
+COLUMNS = ("Cell", "Workload", "Tokens", "Ours", *PEERS.values(), "Notes")
 
 
 @dataclass
@@ -17,10 +17,9 @@ class Result:
     """One line of the table.
 
     Attributes:
-        timings: By contender: `"ours"`, a key of `PEERS`, or `"one pass"`.
-        targets: By peer, the least ratio of our rate to its rate that the project aims for.
+        timings: By contender: `"ours"`, a key of `PEERS`, or another that the notes name.
         figures: Whatever else the cell measured.
-        ratios_by_run: For each peer in `targets`, the ratio in each run of the cell.
+        ratios_by_run: For each other contender, our rate over its rate in each run of the cell.
         passed: False where an exactness check failed, or a contender wrote other tokens than it should.
     """
 
@@ -28,7 +27,6 @@ class Result:
     workload: str
     tokens: int
     timings: dict[str, Timing] = field(default_factory=dict)
-    targets: dict[str, float] = field(default_factory=dict)
     figures: dict[str, float] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     ratios_by_run: dict[str, list[float]] = field(default_factory=dict)
@@ -60,7 +58,7 @@ def summary(runs: list[Result]) -> Result:
         for name in runs[0].timings
     }
     figures = {name: median(run.figures[name] for run in runs) for name in runs[0].figures}
-    ratios = {peer: sorted(run.ratio(peer) for run in runs) for peer in runs[0].targets if peer in timings}
+    ratios = {peer: sorted(run.ratio(peer) for run in runs) for peer in timings if peer != "ours"}
     notes = max((run.notes for run in runs), key=lambda notes: len("".join(notes)))
     return replace(runs[0], timings=timings, figures=figures, notes=notes, ratios_by_run=ratios)
 
@@ -77,25 +75,18 @@ def _line(result: Result) -> tuple[str, ...]:
     def rate(name: str) -> str:
         if name not in result.timings:
             return ""
-        text = f"{result.timings[name].tokens_per_second:,.0f}"
-        return f"{text} ({result.ratio(name):.{2 if result.ratio(name) < 10 else 1}f}x)" if name in PEERS else text
+        text, ratio, ratios = (
+            f"{result.timings[name].tokens_per_second:,.0f}",
+            result.ratio(name),
+            result.ratios_by_run.get(name, []),
+        )
+        spread = f", {ratios[0]:.3g} to {ratios[-1]:.3g}" if len(ratios) > 1 else ""
+        return text if name == "ours" else f"{text} ({ratio:.{2 if ratio < 10 else 1}f}x{spread})"
 
-    shares = [f"{result.figures[key]:.0%}" for key in ("share_of_peak", "one_pass_share") if key in result.figures]
-    verdicts = [_verdict(result, peer) for peer in result.targets if peer in result.timings]
-    if short := result.timings.get("short windows"):
-        verdicts.append(f"{short.tokens_per_second / result.timings['stock'].tokens_per_second:.1f}x on short windows")
-    if "fused stock" in result.timings:
-        verdicts.append(f"{result.ratio('fused stock'):.1f}x if stock fuses GELU too")
+    notes = [f"{name}: {rate(name)}" for name in result.timings if name not in ("ours", *PEERS)]
     if "time_ratio" in result.figures:
-        verdicts.append(
+        notes.append(
             "10x the tokens: {time_ratio:.1f}x the time, {memory_ratio:.2f}x the memory".format(**result.figures)
         )
-    rates = map(rate, ["ours", *PEERS, "one pass"])
-    notes = "; ".join([*([] if result.passed else ["FAILED"]), *verdicts, *result.notes])
-    return (result.cell, result.workload, f"{result.tokens:,}", *rates, " / ".join(shares), notes)
-
-
-def _verdict(result: Result, peer: str) -> str:
-    least, ratios = result.targets[peer], result.ratios_by_run.get(peer, [])
-    spread = f" ({ratios[0]:.3g} to {ratios[-1]:.3g})" if len(ratios) > 1 else ""
-    return f"{least:g}x {peer} {'met' if result.ratio(peer) >= least else 'MISSED'}{spread}"
+    notes = [*([] if result.passed else ["FAILED"]), *notes, *result.notes]
+    return (result.cell, result.workload, f"{result.tokens:,}", *map(rate, ["ours", *PEERS]), "; ".join(notes))

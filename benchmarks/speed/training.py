@@ -1,14 +1,17 @@
 """Training cells: packed rows against one padded row for each reduced sequence, and the cost of longer traces."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from random import Random
+from statistics import median
 from typing import Any
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
+from transformers import DataCollatorForSeq2Seq
 
-from pencil_hf import PencilCollator
+from pencil_hf import PencilCollator, disable_pencil
 from pencil_hf.tasks.setting import Setting
 from pencil_hf.training.packing import UNSUPERVISED, cut_into_windows, default_window
 
@@ -112,22 +115,59 @@ class TrainingCell:
         problems, steps = (self.problems, self.steps) if bench.device == "cpu" else (4 * self.problems, 8 * self.steps)
         job = Job(model.config, *solved_problems(setting, self.size, problems))
         rows, tokenizer = ROWS_PER_STEP[bench.device], setting.new_tokenizer()
-        # The peer goes first, while the model is still the stock one.
+        # The peer's rows hold nothing to reduce, so they take the stock way, and get the same fused GELU.
         stock = _time_epoch(model, pad_rows, reduced_sequences(job), rows, 2 * steps)
         collate, long_rows = PencilCollator(tokenizer, model), rows * SHORT_WINDOW // default_window(len(tokenizer))
         ours = _time_epoch(model, collate, windows(job), long_rows, steps)
-        short = _time_epoch(model, collate, windows(job, SHORT_WINDOW), rows, steps)
-        # The collator has fused the model's GELU, which a careful user of the paper's rows could do too.
-        fused = _time_epoch(model, pad_rows, reduced_sequences(job), rows, 2 * steps)
         inputs = " against ".join(f"{each.settings['inputs'] / job.tokens:.1f}" for each in (ours, stock))
         return Result(
             self.name,
             f"{describe(setting, self.size)}, {problems} traces",
             job.tokens,
-            timings={"ours": ours, "stock": stock, "short windows": short, "fused stock": fused},
-            targets={"stock": 12},
+            timings={"ours": ours, "stock": stock},
             notes=[f"{inputs} inputs a supervised token"],
         )
+
+
+@dataclass(frozen=True)
+class RouteCell:
+    """What the rule in `forward` costs. The contenders take turns, so that a change in the machine's load touches both.
+
+    With `reductions`, a stock collator's padded batch against `PencilCollator`'s, on traces of like length. Without,
+    the same batch on an enabled model and on the stock one.
+    """
+
+    name: str
+    reductions: bool
+    rows: int = 4
+    length: int = 1024
+    rounds: int = 15
+
+    def run(self, bench: Bench) -> Result:
+        model, setting = bench.trained_model()
+        tokenizer = bench.trained_tokenizer()
+        job = Job(model.config, *solved_problems(setting, 10, 4 * self.rows))
+        traces = [
+            (prompt, trace) for prompt, trace in zip(job.prompts, job.traces, strict=True) if len(trace) >= self.length
+        ]
+        # Each is a little shorter than the one before, so that there is padding.
+        rows = [
+            _example(prompt, trace[: self.length - 20 * n]) for n, (prompt, trace) in enumerate(traces[: self.rows])
+        ]
+        padded, other = DataCollatorForSeq2Seq(tokenizer), copy.deepcopy(model.train())
+        if self.reductions:
+            contenders = {"ours": (model, padded), "collator": (other, PencilCollator(tokenizer, other))}
+        else:
+            rows = [
+                {name: [job.markers.sep if x == job.markers.ret else x for x in ids] for name, ids in row.items()}
+                for row in rows
+            ]
+            disable_pencil(other)
+            contenders = {"ours": (model, padded), "stock": (other, padded)}
+        rounds = [[_seconds(*each, [rows]) for each in contenders.values()] for _ in range(self.rounds)]
+        rates = (Timing(supervised(rows) / median(column), {}) for column in zip(*rounds, strict=True))
+        workload = f"{describe(setting, 10)}, {len(rows)} padded rows{'' if self.reductions else ' without [RETURN]'}"
+        return Result(self.name, workload, supervised(rows), dict(zip(contenders, rates, strict=True)))
 
 
 @dataclass(frozen=True)

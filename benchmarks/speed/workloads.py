@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, LlamaConfig, OPTConfig
 
-from pencil_hf import bundled_model, enable_pencil
+from pencil_hf import bundled_model, chat_prompt_ids, enable_pencil
 from pencil_hf.core.architecture import context_limit
 from pencil_hf.core.rule import Markers, replay
 from pencil_hf.core.sequence import SamplingParams, Sequence
@@ -30,7 +30,7 @@ SMOLLM2 = {
 SHAPES: dict[str, tuple[Any, dict[str, Any]]] = {
     "0.8M": (GPT2Config, {**GPT2, "n_layer": 4, "n_embd": 128, "n_head": 4}),
     "10.6M": (GPT2Config, {**GPT2, "n_layer": 6, "n_embd": 384, "n_head": 6}),
-    "10.6M-OPT": (OPTConfig, OPT),  # takes the padded passes, as every model does on a GPU
+    "10.6M-OPT": (OPTConfig, OPT),
     "135M": (LlamaConfig, SMOLLM2),
 }
 
@@ -41,6 +41,7 @@ class Bench:
 
     Attributes:
         trained: The folder of a trained SAT model, in place of the bundled one.
+        llm: The folder that examples/lora.py wrote.
         whole: Write whole traces where a cell would take a stretch of each.
         tuning_seconds: When the search for llama.cpp's best settings stops, in each cell.
     """
@@ -49,12 +50,23 @@ class Bench:
     trained: Path | None = None
     whole: bool = False
     tuning_seconds: float = 5.0
+    llm: Path | None = None
+
+    def trained_tokenizer(self) -> Any:
+        return AutoTokenizer.from_pretrained(self.trained or bundled_model("sat"))
 
     def trained_model(self) -> tuple[Any, Setting]:
-        folder = self.trained or bundled_model("sat")
-        model = AutoModelForCausalLM.from_pretrained(folder)
-        enable_pencil(model, AutoTokenizer.from_pretrained(folder))
+        model = AutoModelForCausalLM.from_pretrained(self.trained or bundled_model("sat"))
+        enable_pencil(model, self.trained_tokenizer())
         return model.to(self.device), Setting.from_config(model.config)
+
+    def fine_tuned_model(self, count: int) -> tuple[Any, list[list[int]]]:
+        """SmolLM2 after examples/lora.py, and prompts of that example's test problems."""
+        from examples.lora import problems
+
+        model, tokenizer = (cls.from_pretrained(self.llm) for cls in (AutoModelForCausalLM, AutoTokenizer))
+        enable_pencil(model, tokenizer)
+        return model.to(self.device), [chat_prompt_ids(tokenizer, row["prompt"]) for row in problems(count)]
 
     def random_model(self, shape: str, setting: Setting, dtype: torch.dtype) -> Any:
         tokenizer = setting.new_tokenizer()

@@ -12,6 +12,7 @@ from ..core.architecture import check_architecture, context_limit, unwrap
 from ..core.markers import DEFAULT_SPELLINGS, SPELLINGS_KEY, marker_ids, marker_spellings
 from ..core.rule import Markers
 from ..core.settings import token_ids
+from ..traces.chat import end_of_turn_id
 from ..training.lora import remember_untrained_markers
 from .hub import companion_writer
 from .loading import attach_rule
@@ -134,7 +135,7 @@ def _base_layer(layer: Any) -> Any:
 def _align(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
     if context := context_limit(model.config):
         tokenizer.model_max_length = context
-    # Every trace ends with the tokenizer's end token, so generation has to stop there.
+    # Every trace ends with the tokenizer's end token or the template's, so generation has to stop there.
     ends = token_ids(model.generation_config.eos_token_id)
-    if tokenizer.eos_token_id is not None and tokenizer.eos_token_id not in ends:
-        model.generation_config.eos_token_id = [tokenizer.eos_token_id, *(end for end in ends if end < len(tokenizer))]
+    if missing := [end for end in (tokenizer.eos_token_id, end_of_turn_id(tokenizer)) if end not in (None, *ends)]:
+        model.generation_config.eos_token_id = [*missing, *(end for end in ends if end < len(tokenizer))]

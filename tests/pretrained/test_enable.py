@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers as hf
 from tiny import FAMILIES
-from tiny_text import bpe_tokenizer, enabled, plain_model
+from tiny_text import CHAT_TEMPLATE, bpe_tokenizer, enabled, plain_model
 
 from pencil_hf import enable_pencil, word_tokenizer
 from pencil_hf.core.markers import marker_ids, marker_spellings
@@ -175,3 +175,11 @@ def test_a_trusted_folder_gives_the_stock_class_with_its_settings(family, tmp_pa
             == torch.tensor(ends).unique().tolist()
         )
         torch.testing.assert_close(loaded(ids).logits, model(ids).logits, atol=1e-5, rtol=0)
+
+
+def test_generation_stops_at_the_templates_end_of_turn():
+    tokenizer = bpe_tokenizer()
+    tokenizer.add_tokens(["<|turn_end|>"], special_tokens=True)
+    tokenizer.chat_template = CHAT_TEMPLATE.replace("{{ eos_token }}", "<|turn_end|>")
+    ends = enabled(tokenizer=tokenizer)[0].generation_config.eos_token_id
+    assert sorted(ends) == [tokenizer.eos_token_id, tokenizer.convert_tokens_to_ids("<|turn_end|>")]

@@ -22,6 +22,7 @@ from .tracing import trace
 logger = logging.getLogger(__name__)
 
 SMALL_MODEL_BYTES = 8 << 20
+PROGRAM_COST, FORWARD_COST = 12.0, 48.0  # of a pass, in tokens
 # How far a program's logits may be from the model's own on the trial, relative to their size.
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.1}
 
@@ -62,9 +63,9 @@ class CpuRunner(PackedRunner):
         if program and guard and not guard.still_holds():
             program = self._program()
         if self.is_packed is False or not program:
-            self.pass_cost = 96.0
+            self.pass_cost = FORWARD_COST
             return super().run(chunks)
-        self.pass_cost, self.is_packed = 12.0, True
+        self.pass_cost, self.is_packed = PROGRAM_COST, True
         return self._run_program(program, Batch.of(chunks))
 
     def attention(self, batch: Batch) -> Attend:
