@@ -11,7 +11,7 @@ from .generate import follows_rule, generate
 from .internals import UPLOAD, keep_custom_entries
 from .rule import Markers
 from .saving import Writer, write_code, write_with_model
-from .settings import token_ids
+from .settings import forget_length, token_ids
 
 METHODS = ("generate", "save_pretrained", UPLOAD, "init_continuous_batching", "add_model_tags")
 # TRL's trainers, by the tag that each gives its model.
@@ -59,7 +59,8 @@ def attach(
         ends.remove(markers.ret)
         config.eos_token_id = ends[0] if len(ends) == 1 else ends or None
     # A pipeline stops after 256 tokens unless the model names a length of its own.
-    config.max_length = config.pencil_context = config.max_length or context_limit(model.config) or 2048
+    config.pencil_length = None if config.max_length else context_limit(model.config) or 2048
+    config.max_length = config.max_length or config.pencil_length
 
 
 def detach(model: Any) -> None:
@@ -67,6 +68,7 @@ def detach(model: Any) -> None:
         hook.remove()
     for name in METHODS:
         vars(model).pop(name, None)
+    forget_length(vars(model.generation_config))
 
 
 def is_attached(model: Any) -> bool:

@@ -37,7 +37,7 @@ def generate(*args: Any, model: Any, engine_class: type[Engine] = Engine, **kwar
     pencil, arguments = kwargs.pop("pencil", None), _by_name(args, kwargs)
     if not (follows_rule(model, arguments.get("generation_config")) if pencil is None else pencil):
         with stock_forward():
-            return _stock_generate(model)(*args, **kwargs)
+            return _stock_generate(model)(*args, **_stock_length(model, arguments) | kwargs)
     streamer = arguments.pop("streamer", None)
     try:
         return _generate(engine_class(model), arguments, streamer)
@@ -110,6 +110,14 @@ def _stock_generate(model: Any) -> Any:
     # By name, because a model from the Hub runs its own copy of the core.
     mixins: list[Any] = [cls for cls in type(model).__mro__ if cls.__name__ == "PencilGenerationMixin"]
     return super(mixins[-1], model).generate if mixins else partial(type(model).generate, model)
+
+
+def _stock_length(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    """The stock default of 20 new tokens, where the model's `max_length` is only the one that `attach` gave it."""
+    config = model.generation_config
+    if "generation_config" in arguments or config.max_length != (getattr(config, "pencil_length", 0) or 0):
+        return {}
+    return {"max_length": None, "max_new_tokens": None if arguments.get("max_length") else config.max_new_tokens or 20}
 
 
 def _take_input_ids(model: Any, arguments: dict[str, Any]) -> torch.Tensor:

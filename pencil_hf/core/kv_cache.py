@@ -60,10 +60,11 @@ class KVCache:
         return self.pools[index]
 
     def copy(self, source: Sequence, target: Sequence) -> None:
-        """Fills the blocks of `target` from the first ones of `source`."""
+        """Copies the blocks that hold the first `target.cached` tokens."""
+        count = -(-target.cached // BLOCK_SIZE)
         for index, pools in self.pools.items():
             for pool in self.layer(index, [pool.shape[1:] for pool in pools], pools[0]):
-                pool[target.blocks] = pool[source.blocks[: len(target.blocks)]]
+                pool[target.blocks[:count]] = pool[source.blocks[:count]]
 
 
 def _token_bytes(model: Any) -> int:

@@ -50,7 +50,7 @@ class ModelRunner:
         return torch.cat([logits[chunk.sequence] for chunk in chunks])
 
     def fork(self, source: Sequence, target: Sequence) -> None:
-        """Lets `target` go on from all but the last token of a prompt that `source` has read."""
+        """Gives `target` the state of its first `target.cached` tokens, which `source` has read."""
         self.cache.copy(source, target)
 
     def release(self, sequence: Sequence) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 from transformers.dynamic_module_utils import get_relative_import_files
 
 from .internals import before_upload
-from .settings import token_ids
+from .settings import forget_length, token_ids
 
 CODE_FOLDER = "custom_generate"
 REQUIREMENTS = "transformers>=5.17\n"
@@ -46,7 +46,7 @@ def point_to_code(folder: Path) -> None:
             classes[OWN_CLASS] = classes["AutoModelForCausalLM"]
         classes["AutoModelForCausalLM"] = LOADER
     with _editing(folder / "generation_config.json") as settings:
-        settings.pop("pencil_context", None)
+        forget_length(settings)
         # Whoever loads the folder without the rule is refused `pencil=True`, and stops at the first [RETURN].
         if settings.get("pencil", True):
             settings.pop("pencil", None)

@@ -1,10 +1,13 @@
 """Continuous batching: which sequences the next forward pass reads, and how much of each."""
 
+from bisect import bisect_left
 from collections import deque
 
 from .proposer import NgramProposer
 from .runner import ModelRunner
 from .sequence import Chunk, Sequence
+
+SHORTEST_PREFIX = 8  # A shorter one is not worth waiting for.
 
 
 class Scheduler:
@@ -26,7 +29,7 @@ class Scheduler:
         for sequence in order:
             if budget <= 0:
                 break
-            if not sequence.blocks or (not sequence.cached and self._awaits_prompt(sequence, chunks)):
+            if not sequence.blocks or (not sequence.cached and self._awaits_prefix(sequence)):
                 continue
             start, tokens = sequence.cached, sequence.context[sequence.cached :]
             if len(tokens) > self.runner.max_prefill_tokens:
@@ -61,17 +64,21 @@ class Scheduler:
             if not sequence.blocks:
                 sequence.stop_reason = "context"  # It alone outgrows the cache.
 
-    def _awaits_prompt(self, sequence: Sequence, chunks: dict[Sequence, Chunk]) -> bool:
-        """Takes the keys and values of another sample of the same prompt. True while that one is still reading it."""
-        length, is_coming = len(sequence.context) - 1, False
-        for other in self.running:
-            if other.prompt_hash == sequence.prompt_hash and other.context[:length] == sequence.context[:length]:
-                if other.cached > length:
-                    self.runner.fork(other, sequence)
-                    sequence.cached = length
-                    return False
-                is_coming |= not other.generated_tokens and (other in chunks or other.cached > 0)
-        return is_coming
+    def _awaits_prefix(self, sequence: Sequence) -> bool:
+        """Takes the keys and values of a prefix shared with the sequence before, such as another sample's whole prompt.
+
+        True while that one has yet to read it.
+        """
+        if not (index := self.running.index(sequence)):
+            return False
+        other, length = self.running[index - 1], len(sequence.context) - 1
+        shared = bisect_left(range(1, length + 1), True, key=lambda n: other.context[:n] != sequence.context[:n])
+        if other.cached < shared and not other.generated_tokens and not other.stop_reason:
+            return shared >= min(length, SHORTEST_PREFIX)
+        if min(shared, other.cached) >= max(min(length, SHORTEST_PREFIX), 1):
+            sequence.cached = min(shared, other.cached)
+            self.runner.fork(other, sequence)
+        return False
 
     def _make_room(self, sequence: Sequence, chunks: dict[Sequence, Chunk]) -> bool:
         while not self.cache.resize(sequence, len(sequence.context)):

@@ -54,7 +54,6 @@ class Sequence:
     ) -> None:
         self.markers, self.params, self.max_context, self.seed = markers, params, max_context, seed
         self.context = reduce(prompt, markers)
-        self.prompt_hash = hash(tuple(self.context))
         self.given = len(self.context)  # context[:given] is what is left of the prompt
         self.cached = 0  # the runner has read context[:cached]
         self.blocks: list[int] = []  # of the key-value cache

@@ -89,7 +89,9 @@ def read_settings(model: Any, settings: dict[str, Any], width: int) -> tuple[Sam
     ours = vars(config) | ours
 
     # A max_length saved with a model describes its context, and the stock default of 20 fits no thought.
-    asked = [settings, {} if given is None else _without_context(vars(given))]
+    asked = [settings, {} if given is None else dict(vars(given))]
+    if "pencil_length" in asked[1] and given.max_length == model.generation_config.max_length:  # a pipeline's copy
+        del asked[1]["max_length"]
     budget = _new_tokens("max", [*asked, {"max_new_tokens": config.max_new_tokens}], width, DEFAULT_BUDGET)
     if budget < 1:
         raise ValueError(f"max_new_tokens or max_length leaves no token to generate after a prompt of {width}.")
@@ -151,9 +153,10 @@ def check_wrappers(model: Any) -> None:
         raise NotImplementedError("PENCIL cannot generate with adapter_names or activated LoRA.")
 
 
-def _without_context(config: dict[str, Any]) -> dict[str, Any]:
-    """A pipeline passes a copy of the model's own config, whose `max_length` nobody asked for."""
-    return config | {"max_length": None} if config.get("max_length") == config.get("pencil_context") else config
+def forget_length(config: dict[str, Any]) -> None:
+    """Takes out the `max_length` that `attach` put in a generation config for the sake of pipelines."""
+    if (length := config.pop("pencil_length", None)) and config.get("max_length") == length:
+        config["max_length"] = None
 
 
 def _new_tokens(bound: str, sources: list[dict[str, Any]], width: int, default: int) -> int:

@@ -43,7 +43,8 @@ class SnapshotRunner(ModelRunner):
             return torch.cat([self._run(chunk.sequence) for chunk in chunks])
 
     def fork(self, source: Sequence, target: Sequence) -> None:
-        self.states[target] = [state for state in self.states[source][:-1] if state[0] < len(target.context)][-1:]
+        valid = [state for state in self.states.get(source, []) if state[0] <= target.cached]
+        self.states[target] = copy.deepcopy(valid[-1:])
 
     def release(self, sequence: Sequence) -> None:
         super().release(sequence)

@@ -30,8 +30,7 @@ def disable_pencil(model: Any) -> None:
     model = unwrap(model)
     detach(model)
     replace_gelu(model, TrainingGELU, NewGELUActivation)
-    for name in ("pencil", "pencil_context"):
-        vars(model.generation_config).pop(name, None)
+    vars(model.generation_config).pop("pencil", None)
 
 
 class PencilGenerationMixin:

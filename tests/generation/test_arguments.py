@@ -84,6 +84,11 @@ def test_the_generation_config_can_turn_the_rule_off_and_on():
     stock = tiny_model("gpt2").generate(prompt, max_new_tokens=12)
     ours = model.generate(prompt, max_new_tokens=12)
     assert not torch.equal(ours, stock)
+    for length in ({}, {"max_length": 9}):
+        settings = {"suppress_tokens": [END], **length}
+        assert torch.equal(
+            model.generate(prompt, pencil=False, **settings), tiny_model("gpt2").generate(prompt, **settings)
+        )
     assert torch.equal(model.generate(prompt, pencil=False, use_cache=False, max_new_tokens=12), stock)
     assert torch.equal(model.generate(prompt, hf.GenerationConfig(pencil=False, max_new_tokens=12)), stock)
     model.generation_config.pencil = False

@@ -5,7 +5,17 @@ from random import Random
 import pytest
 import torch
 import transformers as hf
-from generation.naive import CALL, RETURN, SEP, Script, pencil_model, random_trace, run, stock_model
+from generation.naive import (
+    CALL,
+    RETURN,
+    SEP,
+    Script,
+    assert_logits_are_fresh,
+    pencil_model,
+    random_trace,
+    run,
+    stock_model,
+)
 from oracle import reduced
 from tiny import END, MARKERS
 
@@ -139,3 +149,13 @@ def test_one_long_prompt_among_short_ones_plans_a_small_cache_for_an_8b_model():
     cache = engine.runner.cache
     assert len(engine.scheduler.running) == 256
     assert sum(pool.nbytes for pools in cache.pools.values() for pool in pools) == cache.planned_bytes < 4 << 30
+
+
+@pytest.mark.parametrize("model_type", ["llama", "lfm2"])
+def test_prompts_that_start_alike_share_that_part(model_type, passes):
+    model = stock_model(model_type, **{"layer_types": ["conv", "full_attention"]} if model_type == "lfm2" else {})
+    rng = Random(0)
+    start = rng.choices(range(4, 16), k=100)
+    prompts = [start + rng.choices(range(4, 16), k=length) for length in (3, 0, 40, 1)] + [start[:70], start[:70]]
+    assert_logits_are_fresh(model, {tuple(prompt): random_trace(rng, 10) for prompt in prompts}, 1e-4)
+    assert sum(sum(unread) for _, unread, _ in passes) < 2.5 * len(start)

@@ -19,14 +19,17 @@ import json, transformers as hf, pencil_hf as pencil
 from pencil_hf.tasks.formulas.formula import Formula
 from pencil_hf.tasks.setting import Setting
 
-model, tokenizer = (cls.from_pretrained(pencil.bundled_model("sat")) for cls in (hf.AutoModelForCausalLM, hf.AutoTokenizer))
+folder = pencil.bundled_model("sat")
+model, tokenizer = hf.AutoModelForCausalLM.from_pretrained(folder), hf.AutoTokenizer.from_pretrained(folder)
 pencil.enable_pencil(model, tokenizer)
 model.save_pretrained("model")
 setting, formula = Setting("sat"), Formula.of([[1, 2], [-1, 2], [1, -2], [-1, -2]])
 prompt, trace = " ".join(setting.prompt(formula)[1:]), " ".join(setting.completion(formula)[:-1])
-data = pencil.tokenize_traces([{"prompt": prompt, "completion": text} for text in (trace, trace + " x3")], tokenizer, window=40)
+rows = [{"prompt": prompt, "completion": text} for text in (trace, trace + " x3")]
+data = pencil.tokenize_traces(rows, tokenizer, window=40)
 data.save_to_disk("data")
-output = model.generate(**tokenizer(prompt, return_tensors="pt"), pencil=True, return_dict_in_generate=True, output_trace=True)
+inputs = tokenizer(prompt, return_tensors="pt")
+output = model.generate(**inputs, pencil=True, return_dict_in_generate=True, output_trace=True)
 loss = model(**pencil.PencilCollator(tokenizer, model)(list(data))).loss.item()
 print(json.dumps({"prompt": prompt, "trace": output.traces[0], "loss": loss, "package": pencil.__file__}))
 """

@@ -22,7 +22,7 @@ from .tracing import trace
 logger = logging.getLogger(__name__)
 
 SMALL_MODEL_BYTES = 8 << 20
-PROGRAM_COST, FORWARD_COST = 12.0, 48.0  # of a pass, in tokens
+FORWARD_COST = 48.0  # of a pass that is not compiled, in tokens
 # How far a program's logits may be from the model's own on the trial, relative to their size.
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.1}
 
@@ -42,16 +42,17 @@ class CpuRunner(PackedRunner):
 
     max_batch_tokens = 384
     max_prefill_tokens = 256
-    sequence_cost = 4.0
+    sequence_cost = 0.5
 
     def __init__(self, model: Any, cache: KVCache) -> None:
         self.compiled = vars(model).setdefault("pencil_compiled", Compiled())
         self.workspace: Workspace | None = None
         self.layers, self.layers_hold = np.zeros(0, op.LAYER), 0
         super().__init__(model, cache)
-        # A few sequences at a time keep their keys in the processor's cache, if the weights leave room there.
+        self.program_cost = 40.0  # A large model waits for its weights, and reads the first tokens of a pass meanwhile.
         if sum(weight.nbytes for weight in model.parameters()) < SMALL_MODEL_BYTES:
-            self.max_batch_tokens, self.passes_per_turn = 48, 64
+            # A few sequences at a time keep their keys in the processor's cache, and Python's share counts.
+            self.max_batch_tokens, self.passes_per_turn, self.program_cost, self.sequence_cost = 48, 64, 12.0, 4.0
 
     def refresh(self) -> None:
         if self.is_packed is not False and (program := self._program()):
@@ -65,7 +66,7 @@ class CpuRunner(PackedRunner):
         if self.is_packed is False or not program:
             self.pass_cost = FORWARD_COST
             return super().run(chunks)
-        self.pass_cost, self.is_packed = PROGRAM_COST, True
+        self.pass_cost, self.is_packed = self.program_cost, True
         return self._run_program(program, Batch.of(chunks))
 
     def attention(self, batch: Batch) -> Attend:
