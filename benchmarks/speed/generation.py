@@ -87,7 +87,7 @@ class GenerationCell:
     def prepare(self, bench: Bench) -> tuple[Any, Job, str, int]:
         """The model, the job, its description, and a budget that only bounds a run which never ends."""
         if self.shape == LLM:
-            model, prompts = bench.fine_tuned_model(self.problems)
+            model, prompts = bench.fine_tuned_model(self.problems + self.warm)
             return (
                 model,
                 Job(model.config, prompts, prompts, self.at_once, forced=False),

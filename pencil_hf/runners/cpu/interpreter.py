@@ -18,7 +18,7 @@ from .tiles import DOT_COLUMNS, DOT_ROWS, OUTER_ROWS, OUTER_VECTORS, dot_tile
 
 ROW_BLOCK = 8  # Tokens go through a run of row-wise instructions this many at a time, and so stay in the first cache.
 PRODUCT_BLOCK = 72  # A product takes at most this many tokens at a time.
-PREFETCHED_TILES = 2
+PREFETCHED_TILES = 4
 WORK_PER_THREAD = 1 << 20  # Another thread is worth its start for this many multiplications.
 POOL_SIZE = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
 
