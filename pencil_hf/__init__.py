@@ -22,7 +22,9 @@ if TYPE_CHECKING:
     from .traces.tokenizing import tokenize_traces
     from .traces.trace import Trace
     from .training.collator import PencilCollator
+    from .training.grpo import PencilGRPOTrainer
     from .training.lora import marker_rows
+    from .training.rewards import ShortContextReward
     from .training.small_model import muon, small_gpt2
     from .viewer.live import LiveView
     from .viewer.page import view
@@ -35,8 +37,10 @@ _MODULES = {
     "ModelSummarizer": ".traces.summarizers",
     "PencilCache": ".hf.cache",
     "PencilCollator": ".training.collator",
+    "PencilGRPOTrainer": ".training.grpo",
     "PencilGenerationMixin": ".hf.loading",
     "PencilLogitsProcessor": ".hf.logits",
+    "ShortContextReward": ".training.rewards",
     "Trace": ".traces.trace",
     "bundled_model": ".bundled",
     "chat_prompt_ids": ".traces.chat",
@@ -65,8 +69,10 @@ __all__ = [
     "ModelSummarizer",
     "PencilCache",
     "PencilCollator",
+    "PencilGRPOTrainer",
     "PencilGenerationMixin",
     "PencilLogitsProcessor",
+    "ShortContextReward",
     "Trace",
     "bundled_model",
     "chat_prompt_ids",
