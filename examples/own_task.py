@@ -33,7 +33,7 @@ args = TrainingArguments(max_steps=steps, per_device_train_batch_size=24, warmup
 Trainer(model, args, pencil.PencilCollator(tokenizer, model), data, optimizers=(pencil.muon(model), None)).train()
 
 inputs = tokenizer([row["prompt"] for row in test], return_tensors="pt").to(model.device)
-output = model.eval().generate(**inputs, pencil=True, max_new_tokens=1000, return_dict_in_generate=True)
+output = model.eval().generate(**inputs, max_new_tokens=1000, return_dict_in_generate=True)
 answers = tokenizer.batch_decode(output.sequences[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
 outcomes = zip(output.stop_reasons, answers, test, strict=True)
 right = sum(reason == "end" and answer == row["answer"] for reason, answer, row in outcomes)

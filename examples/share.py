@@ -14,7 +14,7 @@ import pencil_hf as pencil
 
 def solve(model, tokenizer, prompt):
     inputs = tokenizer(prompt, return_tensors="pt")
-    output = model.generate(**inputs, pencil=True, max_new_tokens=10_000, return_dict_in_generate=True)
+    output = model.generate(**inputs, max_new_tokens=10_000, return_dict_in_generate=True)
     answer = tokenizer.decode(output.sequences[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
     if output.stop_reasons[0] != "end":
         answer = f"no answer, stopped by {output.stop_reasons[0]}"

@@ -25,6 +25,7 @@ CELLS: list[Any] = [
     _generation(TRAINED, "sat", 10, at_once=1, problems=8),
     _generation(TRAINED, "sat", 10, at_once=64, problems=64),
     _generation(LLM, "reverse", 8, at_once=1, problems=8),
+    GenerationCell("generate/SmolLM2/reverse8/warm", LLM, "reverse", 8, at_once=1, problems=8, warm=8),
     _generation(LLM, "reverse", 8, at_once=16, problems=16),
     _generation("10.6M", "sat", 4, at_once=1, problems=6),
     _generation("10.6M", "sat", 4, at_once=64, problems=64),

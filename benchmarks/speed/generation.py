@@ -88,21 +88,21 @@ class GenerationCell:
         """The model, the job, its description, and a budget that only bounds a run which never ends."""
         if self.shape == LLM:
             model, prompts = bench.fine_tuned_model(self.problems + self.warm)
-            return (
-                model,
-                Job(model.config, prompts, prompts, self.at_once, forced=False),
-                f"reversing, {self.problems} x whole",
-                200,
+            name, traces = "reversing 8 words", [[0] * 100] * len(prompts)  # Only their length is used.
+        else:
+            model, setting = load(bench, self.shape, self.task)
+            name, (prompts, traces) = (
+                describe(setting, self.size),
+                solved_problems(setting, self.size, self.problems + self.warm),
             )
-        model, setting = load(bench, self.shape, self.task)
-        prompts, traces = solved_problems(setting, self.size, self.problems + self.warm)
-        job = Job(model.config, prompts[: self.problems], traces[: self.problems], self.at_once, self.shape != TRAINED)
+        forced = self.shape not in (TRAINED, LLM)
+        job = Job(model.config, prompts[: self.problems], traces[: self.problems], self.at_once, forced)
         if self.warm:
             job = replace(job, warm=replace(job, prompts=prompts[self.problems :], traces=traces[self.problems :]))
         length = None if bench.whole else self.stretch
         job = job.one_stretch_each(length) if length else job
-        workload = f"{describe(setting, self.size)}, {self.problems} x {f'{length} tokens' if length else 'whole'}"
-        return model, job, workload, max(map(len, traces)) * 2 if not job.forced else max(map(len, job.traces))
+        workload = f"{name}, {self.problems} x {f'{length} tokens' if length else 'whole'}"
+        return model, job, workload, max(map(len, job.traces)) if forced else 2 * max(map(len, traces))
 
 
 def time_peers(model: Any, job: Job, sampling: Sampling, bench: Bench) -> dict[str, Timing]:
