@@ -17,8 +17,8 @@ import torch
 
 from pencil_hf.core.rule import replay
 from pencil_hf.core.sequence import Sequence
+from pencil_hf.serving.conversion import write_gguf
 
-from .conversion import write_gguf
 from .timing import Timing, now, timed
 from .workloads import Job
 

@@ -1,4 +1,7 @@
-"""Writes a GPT-2 or a Llama as the GGUF file in which llama.cpp computes the same function."""
+"""Writes a GPT-2 or a Llama as the GGUF file in which llama.cpp computes the same function.
+
+llama.cpp's own converter knows neither a word-level vocabulary nor a GPT-2 with ReLU, as `pencil train` makes them.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -10,12 +13,24 @@ WEIGHT_TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat
 # llama.cpp's GPT-2 always applies GELU, and gelu(c x) / c is within 0.17 / c of relu(x). Powers of two change no
 # weight's digits. With f16 weights the activations are f16 too, and c x has to stay below 65,504.
 RELU_GAINS = {"f32": 2.0**20, "bf16": 2.0**20, "f16": 2.0**8}
+REQUIRED: dict[str, dict[str, tuple[Any, ...]]] = {
+    "gpt2": {
+        "activation_function": ("relu", "gelu_new"),
+        "scale_attn_weights": (True,),
+        "scale_attn_by_inverse_layer_idx": (False,),
+    },
+    "llama": {"hidden_act": ("silu",), "rope_type": ("default",), "attention_bias": (False,), "mlp_bias": (False,)},
+}
 
 
-def write_gguf(model: Any, path: Path, weight_type: str) -> None:
+def write_gguf(model: Any, path: Path, weight_type: str, tokenizer: Any = None) -> None:
+    """llama-server needs the `tokenizer`'s vocabulary. It can then take token ids and spell them, but not read text."""
     config = model.config
+    _check(config)
     writer = gguf.GGUFWriter(path, config.model_type)
-    writer.add_tokenizer_model("none")
+    writer.add_tokenizer_model("none" if tokenizer is None else "llama")
+    if tokenizer is not None:
+        _add_vocabulary(writer, tokenizer, config.vocab_size)
     writer.add_vocab_size(config.vocab_size)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
@@ -32,6 +47,8 @@ def write_gguf(model: Any, path: Path, weight_type: str) -> None:
         architecture = gguf.MODEL_ARCH.LLAMA
         writer.add_feed_forward_length(config.intermediate_size)
         writer.add_head_count_kv(config.num_key_value_heads)
+        writer.add_key_length(config.head_dim)
+        writer.add_value_length(config.head_dim)
         writer.add_layer_norm_rms_eps(config.rms_norm_eps)
         writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
         weights = {name: _from_llama(name, weight, config.head_dim) for name, weight in weights.items()}
@@ -49,6 +66,32 @@ def write_gguf(model: Any, path: Path, weight_type: str) -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def _check(config: Any) -> None:
+    if config.model_type not in REQUIRED:
+        raise NotImplementedError(f"only a GPT-2 or a Llama can be written, not a {config.model_type} model")
+    settings = {**config.to_dict(), **(getattr(config, "rope_parameters", None) or {})}
+    for name, values in REQUIRED[config.model_type].items():
+        if settings[name] not in values:
+            raise NotImplementedError(f"a model with {name}={settings[name]!r} cannot be written")
+
+
+def _add_vocabulary(writer: gguf.GGUFWriter, tokenizer: Any, size: int) -> None:
+    pieces: dict[str, int] = {}
+    added = tokenizer.added_tokens_decoder
+    for token in range(size):
+        text = tokenizer.decode([token], clean_up_tokenization_spaces=False) if token < len(tokenizer) else ""
+        piece = text.replace(" ", "▁") if text and "\ufffd" not in text else f"<{token}>"
+        while piece in pieces:  # as for a word with and without the space that decoding drops
+            piece = "▁" + piece
+        pieces[piece] = gguf.TokenType.CONTROL if token in added else gguf.TokenType.NORMAL
+    writer.add_token_list(list(pieces))
+    writer.add_token_types(list(pieces.values()))
+    writer.add_token_scores([0.0] * size)
+    writer.add_eos_token_id(tokenizer.eos_token_id)
+    writer.add_add_bos_token(False)
+    writer.add_add_space_prefix(False)
 
 
 def _from_gpt2(name: str, weight: torch.Tensor, gain: float) -> torch.Tensor:
