@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # The release that the figures were measured on. Any from 2.11 works: make demo TORCH=torch
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test lint test-oldest tokenizers
+.PHONY: demo test lint test-oldest test-vllm tokenizers
 
 demo: $(VENV)/.installed
 	$(BIN)/pencil solve examples/problems/pigeons.cnf examples/problems/game.qdimacs examples/problems/street.json
@@ -19,6 +19,11 @@ lint: $(VENV)/.developing
 
 test-oldest: $(VENV)/.developing $(VENV)/oldest
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(abspath $(VENV)/oldest) $(BIN)/pytest -q -p xdist -n auto --dist loadgroup tests/generation tests/training tests/pretrained tests/sharing tests/experiments
+
+# VLLM is the program, from an environment of its own. VLLM_KERNELS: stand-in kernels, to run its CUDA wheel on a CPU.
+VLLM ?= vllm
+test-vllm: $(VENV)/.developing
+	PENCIL_VLLM=$(VLLM) PENCIL_VLLM_KERNELS=$(abspath $(VLLM_KERNELS)) $(BIN)/pytest -q -rs tests/serving -k vllm $(ARGS)
 
 tokenizers: $(VENV)/.installed
 	$(BIN)/python -m pencil_hf.experiments.bundle tokenizer

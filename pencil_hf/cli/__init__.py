@@ -11,6 +11,7 @@ from .convert import convert
 from .data import data
 from .evaluate import evaluate
 from .options import printable
+from .serve import serve
 from .solve import solve
 from .train import train
 from .turing import turing
@@ -46,6 +47,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "train": train,
     "eval": evaluate,
     "view": view,
+    "serve": serve,
     "turing": turing,
 }
 for name, command in COMMANDS.items():

@@ -4,10 +4,11 @@ llama.cpp's own converter knows neither a word-level vocabulary nor a GPT-2 with
 """
 
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import gguf
 import torch
+import typer
 
 WEIGHT_TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 # llama.cpp's GPT-2 always applies GELU, and gelu(c x) / c is within 0.17 / c of relu(x). Powers of two change no
@@ -107,3 +108,23 @@ def _from_llama(name: str, weight: torch.Tensor, head_size: int) -> torch.Tensor
     if "q_proj" in name or "k_proj" in name:
         return weight.unflatten(0, (-1, 2, head_size // 2)).transpose(1, 2).reshape(weight.shape)
     return weight
+
+
+def main(
+    model: Annotated[str, typer.Argument(help="A GPT-2 or a Llama: a folder, a Hub name, or sat, qbf or puzzle.")],
+    output: Annotated[Path, typer.Argument(help="A new .gguf file.")],
+) -> None:
+    """Write a model in float32 for llama-server, to run behind `pencil serve --engine`."""
+    from .model import load
+
+    try:
+        if output.exists():
+            raise ValueError(f"{output} already exists")
+        loaded, tokenizer = load(model)
+        write_gguf(loaded, output, "f32", tokenizer)
+    except (ValueError, OSError, NotImplementedError) as error:
+        raise SystemExit(f"error: {error}") from None
+
+
+if __name__ == "__main__":
+    typer.run(main)

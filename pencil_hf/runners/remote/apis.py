@@ -37,7 +37,7 @@ class Sampling:
         """Raises `NotImplementedError` for a setting that a remote engine would not follow."""
         kinds = list(map(type, params.processors))
         refused = [kind.__name__ for kind in kinds if kind not in PROCESSORS]
-        refused += [name for name in ("min_new_tokens", "output_scores", "output_logits") if getattr(params, name)]
+        refused += [name for name in ("min_new_tokens", "output_scores", "output_logits") if vars(params)[name] > 0]
         if refused or kinds != [kind for kind in PROCESSORS if kind in kinds]:
             raise NotImplementedError(f"A remote engine does not support {', '.join(refused) or 'these processors'}.")
         fields = {PROCESSORS[type(each)][1]: getattr(each, PROCESSORS[type(each)][0]) for each in params.processors}

@@ -90,7 +90,9 @@ class RemoteEngine:
             seed = int(torch.randint(1 << 62, ())) if params.do_sample else 0
         sequence = Sequence(prompt, self.markers, params, self.max_context, seed)
         if not 0 < (length := len(sequence.context)) <= self.max_context:
-            raise ValueError(f"The prompt has {length} tokens once reduced, and the engine reads 1 to {self.max_context}.")
+            raise ValueError(
+                f"The prompt has {length} tokens once reduced, and the engine reads 1 to {self.max_context}."
+            )
         self._unfinished.add(sequence)
         self._loop.call_soon_threadsafe(self._start, sequence, sampling)
         return sequence
@@ -152,7 +154,7 @@ class RemoteEngine:
         if task.cancelled():
             sequence.stop_reason = sequence.stop_reason or "abort"
         elif isinstance(error := task.exception(), Exception):
-            sequence.stop_reason, sequence.error = "error", error
+            sequence.error, sequence.stop_reason = error, "error"
         self._events.put(FinishEvent(sequence, str(sequence.stop_reason)))
 
     async def _run(self, sequence: Sequence, sampling: Sampling) -> None:

@@ -25,10 +25,10 @@ class Vocabulary:
 
     @cached_property
     def pages(self) -> list[tuple[list[int], str]]:
-        """Every token that is whole characters, and their text. Engines differ in the spaces between tokens."""
+        """The tokens that are whole, printable characters, and their text without the spaces, where engines differ."""
         ids = sorted(self.tokenizer.get_vocab().values())
         texts = self.tokenizer.batch_decode([[token] for token in ids], clean_up_tokenization_spaces=False)
-        whole = [(token, text) for token, text in zip(ids, texts, strict=True) if "\ufffd" not in text]
+        whole = [(token, text) for token, text in zip(ids, texts, strict=True) if _is_plain(text)]
         pages = (whole[start : start + TOKENS_PER_CHECK] for start in range(0, len(whole), TOKENS_PER_CHECK))
         return [([token for token, _ in page], _squeeze("".join(text for _, text in page))) for page in pages]
 
@@ -127,3 +127,7 @@ class Replica:
 
 def _squeeze(text: str) -> str:
     return "".join(text.split())
+
+
+def _is_plain(text: str) -> bool:
+    return "\ufffd" not in text and _squeeze(text).isprintable()

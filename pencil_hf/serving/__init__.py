@@ -1,0 +1,1 @@
+"""An OpenAI-compatible server, on the embedded engine or on remote ones."""
