@@ -73,7 +73,7 @@ def speed(
     llama: LlamaProgram = None,
     clients: Annotated[int, typer.Option(min=1)] = 32,
     size: int = 10,
-    count: Annotated[int, typer.Option(min=1, help="Problems in a round. No round repeats another's.")] = 256,
+    count: Annotated[int, typer.Option(min=1, help="Problems in a round. No round repeats another's.")] = 128,
     rounds: Annotated[int, typer.Option(min=1)] = 3,
 ) -> None:
     """Generated tokens a second through the server, beside batched `generate` and llama-server on the same problems."""

@@ -13,11 +13,12 @@ from ..core.sequence import Sequence
 from .model import ServedModel
 from .protocol import ApiError, ChatCompletion, Completion
 from .reply import Delta, Reply
+from .tools import split_tool_calls
 from .worker import Job, Worker
 
 logger = logging.getLogger(__name__)
 
-# Seconds between a stream's chunks. Waking for every token would take the processor from the engine.
+# Seconds between a stream's chunks. All streams wake together, and so interrupt the engine's thread once.
 STREAM_INTERVAL = 0.05
 # Proxies close a connection that is silent for long, as it is while the model thinks.
 KEEP_ALIVE = 10.0
@@ -30,6 +31,7 @@ class Exchange:
         self.request, self.served, self.worker = request, served, worker
         self.plan = served.plan(request)
         self.is_chat = isinstance(request, ChatCompletion)
+        self.tools = request.offered_tools if isinstance(request, ChatCompletion) else []
         # Most requests need only the finished sequence, and then no token is handled twice.
         self.is_watched = bool(
             request.stream or self.plan.stop or request.include_reasoning or request.return_token_ids
@@ -37,6 +39,7 @@ class Exchange:
         self.id, self.created = f"{'chatcmpl' if self.is_chat else 'cmpl'}-{uuid.uuid4().hex}", int(time.time())
         self.jobs: list[Job] = []
         self.replies: dict[int, Reply] = {}
+        self._answers = [""] * len(self.plan.prompts)
 
     def start(self) -> None:
         loop, seed = asyncio.get_running_loop(), self.request.seed
@@ -55,7 +58,7 @@ class Exchange:
     async def whole(self) -> dict[str, Any]:
         async for _ in self._progress():
             pass
-        choices = [self._choice(index, self.replies[index].take()) for index in range(len(self.jobs))]
+        choices = [self._choice(index, self._take(index)) for index in range(len(self.jobs))]
         return self._envelope(choices, usage=self._usage())
 
     async def stream(self) -> AsyncIterator[str]:
@@ -82,7 +85,7 @@ class Exchange:
         running = dict(enumerate(self.jobs))
         while running:
             waits = [job.finished for job in running.values()]
-            timeout = STREAM_INTERVAL if self.is_watched else None
+            timeout = -time.monotonic() % STREAM_INTERVAL if self.is_watched else None
             await asyncio.wait(waits, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
             changed = [index for index, job in running.items() if job.tokens or job.finished.done()]
             for index in changed:
@@ -109,8 +112,19 @@ class Exchange:
             reply.finish(reason)
         return reply
 
+    def _take(self, index: int) -> Delta:
+        """With tools, the content waits until the answer is whole, because any part of it may be a call."""
+        reply = self.replies[index]
+        delta = reply.take()
+        if self.tools:
+            self._answers[index] += delta.content
+            delta.content = self._answers[index] if reply.finish_reason else ""
+            if reply.finish_reason == "stop":
+                delta.content, delta.tool_calls = split_tool_calls(self.served.tokenizer, delta.content, self.tools)
+        return delta
+
     def _chunk(self, index: int) -> str:
-        delta, is_last = self.replies[index].take(), self.replies[index].finish_reason
+        delta, is_last = self._take(index), self.replies[index].finish_reason
         if is_last or delta.content or delta.reasoning or self.request.return_token_ids:
             return _event(self._envelope([self._choice(index, delta)]))
         return ""
@@ -118,17 +132,19 @@ class Exchange:
     def _choice(self, index: int, delta: Delta) -> dict[str, Any]:
         reply = self.replies[index]
         # vLLM and OpenRouter use the one name, DeepSeek and llama.cpp the other.
-        thoughts = dict.fromkeys(("reasoning", "reasoning_content") if delta.reasoning else (), delta.reasoning)
+        more = {"reasoning": delta.reasoning, "reasoning_content": delta.reasoning, "tool_calls": delta.tool_calls}
+        more = {name: value for name, value in more.items() if value}
         choice: dict[str, Any] = {"index": index, "logprobs": None}
         if not self.is_chat:
-            choice |= {"text": delta.content, **thoughts}
+            choice |= {"text": delta.content, **more}
         elif self.request.stream:
-            choice["delta"] = {"content": delta.content, **thoughts}
+            choice["delta"] = {"content": delta.content, **more}
         else:
-            choice["message"] = {"role": "assistant", "content": delta.content, **thoughts}
+            choice["message"] = {"role": "assistant", "content": delta.content, **more}
         if self.request.return_token_ids:
             choice["token_ids"] = delta.token_ids
-        return choice | {"finish_reason": reply.finish_reason, "stop_reason": reply.stop_reason}
+        finish_reason = "tool_calls" if delta.tool_calls else reply.finish_reason
+        return choice | {"finish_reason": finish_reason, "stop_reason": reply.stop_reason}
 
     def _usage(self) -> dict[str, int]:
         runs = [reply.run for reply in self.replies.values()]

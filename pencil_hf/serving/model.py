@@ -98,6 +98,8 @@ class ServedModel:
     def _chat(self, request: ChatCompletion) -> list[int]:
         if not self.tokenizer.chat_template:
             raise ApiError(400, "This model has no chat template. Use /v1/completions.", "messages")
+        if (tools := request.offered_tools) and not getattr(self.tokenizer, "response_template", None):
+            raise ApiError(400, "tools needs a tokenizer with a response_template, to find the calls by.", "tools")
         # Variables only: an argument such as chat_template would run a client's own program.
         functions = self.tokenizer.apply_chat_template, chat_prompt_ids
         arguments = {name for function in functions for name in inspect.signature(function).parameters}
@@ -106,7 +108,7 @@ class ServedModel:
         own = json.dumps([each for each in request.messages if each.get("role") == "assistant"], ensure_ascii=False)
         _check_markers(sum(map(own.count, {*self.text.spellings, "[CALL]", "[SEP]", "[RETURN]"})))
         try:
-            return chat_prompt_ids(self.tokenizer, request.messages, **request.chat_template_kwargs)
+            return chat_prompt_ids(self.tokenizer, request.messages, tools, **request.chat_template_kwargs)
         except (TypeError, RecursionError) as error:
             raise ValueError(f"a message is malformed ({error})") from None
 

@@ -1,7 +1,7 @@
 """The requests of OpenAI's API that the server takes. Every field either takes effect or is refused by name."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import from_json
@@ -15,12 +15,11 @@ NEUTRAL: dict[str, Any] = {
     "logit_bias": {},
     "logprobs": False,
     "modalities": ["text"],
+    "parallel_tool_calls": True,
     "presence_penalty": 0,
     "response_format": {"type": "text"},
     "store": False,
     "suffix": "",
-    "tool_choice": "none",
-    "tools": [],
     "top_logprobs": 0,
 }
 StopString = Annotated[str, Field(min_length=1, max_length=256)]
@@ -85,7 +84,8 @@ class Generation(Strict):
         except ValidationError as error:
             first = error.errors(include_input=False)[0]
             name = str(first["loc"][0]) if first["loc"] else None
-            raise ApiError(400, f"{name or 'The request'}: {first['msg']}.", name) from None
+            place = name if name in ("prompt", "stop") else ".".join(map(str, first["loc"]))  # not a union's member
+            raise ApiError(400, f"{place or 'The request'}: {first['msg']}.", name) from None
 
 
 class Completion(Generation):
@@ -102,10 +102,28 @@ class Completion(Generation):
         return list(self.prompt) if is_batch else [self.prompt]
 
 
+class Function(Strict):
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: Literal[False] | None = None  # Nothing constrains what the model writes.
+
+
+class Tool(Strict):
+    type: Literal["function"]
+    function: Function
+
+
 class ChatCompletion(Generation):
     messages: list[dict[str, Any]] = Field(min_length=1, max_length=4096)
     max_completion_tokens: int | None = Field(default=None, ge=1)
     chat_template_kwargs: dict[str, Any] = {}
+    tools: list[Tool] = Field(default=[], max_length=128)
+    tool_choice: Literal["auto", "none"] = "auto"
+
+    @property
+    def offered_tools(self) -> list[dict[str, Any]]:
+        return [tool.model_dump(exclude_none=True) for tool in self.tools if self.tool_choice == "auto"]
 
     @model_validator(mode="after")
     def _one_budget(self) -> Self:

@@ -15,6 +15,7 @@ class Delta:
     content: str = ""
     reasoning: str = ""
     token_ids: list[int] = field(default_factory=list)
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)
 
 
 class Detokenizer:

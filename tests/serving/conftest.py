@@ -28,6 +28,7 @@ from pencil_hf.tasks.setting import Setting
 REPLIES = {
     "sum": "So[CALL] 1; [CALL] 2;[SEP] 3[RETURN][SEP] é4; 5[RETURN] ✓",
     "why": "<think>a[CALL] b;[SEP] c[RETURN]</think>\n\nd; e",
+    "tool": '[CALL]<f>{}</f>[SEP]Ok<f>{"name":"g","arguments":{"x":1}}</f>[RETURN]',
     "half": "So[CALL] x y",
 }
 
@@ -97,7 +98,7 @@ def _train(model, tokenizer):
     ids = torch.tensor([text["input_ids"]])
     labels = ids.masked_fill(torch.arange(ids.shape[1]) < len(tokenizer.encode("<user>half")), -100)
     optimizer = torch.optim.Adam(model.parameters(), 5e-3)
-    for _ in range(80):
+    for _ in range(120):
         optimizer.zero_grad()
         (model(**batch).loss + model(ids, labels=labels).loss).backward()
         optimizer.step()

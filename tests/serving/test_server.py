@@ -20,6 +20,7 @@ from pencil_hf.cli import app
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 ASK = {"messages": [{"role": "user", "content": "sum"}]}
+TOOLS = [{"type": "function", "function": {"name": "g", "parameters": {"type": "object"}}}]
 
 
 class Gated(Engine):
@@ -80,6 +81,8 @@ def content(response):
         (CHAT, {**ASK, "frequency_penalty": 1}, 400, "'frequency_penalty' is not supported"),
         (CHAT, {**ASK, "max_tokens": 1, "max_completion_tokens": 2}, 400, "differ"),
         (CHAT, {**ASK, "chat_template_kwargs": {"chat_template": "x"}}, 400, "cannot set chat_template"),
+        (CHAT, {**ASK, "tools": TOOLS}, 400, "response_template"),
+        (CHAT, {**ASK, "tools": TOOLS, "tool_choice": "required"}, 400, "tool_choice"),
         (CHAT, {"messages": [{"content": "x"}]}, 400, "role"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "only text"),
         (CHAT, {"messages": [{"role": "user", "tool_calls": 5}]}, 400, "malformed"),
@@ -118,6 +121,20 @@ def test_a_users_markers_stay_text(servers):
     as_text = served.tokenizer.encode(f"<user>{text}", split_special_tokens=True)
     assert reply.usage.prompt_tokens == len(as_text) + len(served.tokenizer.encode("<|endoftext|><assistant>"))
     assert reply.usage.peak_context > reply.usage.prompt_tokens
+
+
+def test_tool_calls_come_from_the_answer_alone(servers, monkeypatch):
+    served = servers("embedded", "chat")
+    call = {"open": "<f>", "close": "</f>", "repeats": True, "content": "json"}
+    template = {"start_anchor": "<assistant>", "fields": {"tool_calls": call, "content": {"content": "text"}}}
+    monkeypatch.setattr(served.tokenizer, "response_template", template, raising=False)
+    ask = {"model": "m", "messages": [{"role": "user", "content": "tool"}], "tools": TOOLS}
+    with served.client.chat.completions.stream(**ask) as stream:
+        streamed = stream.get_final_completion()
+    for (choice,) in streamed.choices, served.client.chat.completions.create(**ask).choices:
+        calls = [(call.function.name, call.function.arguments) for call in choice.message.tool_calls]
+        assert (choice.message.content, calls, choice.finish_reason) == ("Ok", [("g", '{"x": 1}')], "tool_calls")
+    assert content(served.http.post(CHAT, json={**ASK, "tools": TOOLS})) == "So é4; 5 ✓"
 
 
 def test_a_seed_repeats_a_sample_and_choices_differ(servers):
