@@ -1,11 +1,13 @@
 """Requests, limits and faults, on the embedded engine."""
 
 import json
+import re
 import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPConnection
+from pathlib import Path
 
 import httpx
 import openai
@@ -231,3 +233,10 @@ def test_sigterm_lets_running_requests_finish(sat_prompts):
             text = response.read().decode()
         assert text.count('"finish_reason": "stop"') == 64 and text.endswith("data: [DONE]\n\n")
         assert server.process.wait(60) == 0
+
+
+def test_the_manuals_first_request_is_answered(servers):
+    manual = (Path(__file__).parents[2] / "docs" / "serving.md").read_text(encoding="utf-8")
+    path, body = re.search(r"^curl 127.0.0.1:8000(\S+) --json '(.*)'$", manual, re.MULTILINE).groups()
+    (choice,) = servers("embedded", "sat").http.post(path, content=body).json()["choices"]
+    assert choice["finish_reason"] == "stop" and {"x1=F", "x2=T"} <= set(choice["text"].split())
