@@ -55,11 +55,15 @@ class Run:
 
 @dataclass(eq=False)
 class Solver:
-    """A model made by `pencil train`, with what it needs to read problems and give answers."""
+    """A model made by `pencil train`, with what it needs to read problems and give answers.
+
+    With an `engine`, such as a `RemoteEngine`, the model runs there.
+    """
 
     model: PreTrainedModel
     tokenizer: PreTrainedTokenizerBase
     setting: Setting
+    engine: Any = None
 
     @classmethod
     def load(cls, source: str | Path, device: str | torch.device | None = None) -> "Solver":
@@ -83,6 +87,10 @@ class Solver:
         """Generates greedily for all the problems at once. Raises `ValueError` for one beyond the model's range."""
         if not problems:
             return []
+        if self.engine:
+            if streamer is not None:
+                raise NotImplementedError("a solver with its own engine takes no streamer")
+            return list(self.stream(problems, budget=budget, trace=trace))
         prompts = list(map(self._prompt, problems))
         inputs = self.tokenizer.pad({"input_ids": prompts}, padding_side="left", return_tensors="pt", verbose=False)
         output = self.model.generate(
@@ -99,17 +107,18 @@ class Solver:
         ends = output.stop_reasons, output.generated_tokens, output.peak_context
         return list(map(self._read, problems, prompts, survivors, traces, *ends))
 
-    def stream(self, problems: Sequence[Any], *, budget: int = DEFAULT_BUDGET) -> Iterator[Run]:
+    def stream(self, problems: Sequence[Any], *, budget: int = DEFAULT_BUDGET, trace: bool = False) -> Iterator[Run]:
         """Like `run`, but yields each run as soon as it and those before it have finished."""
-        engine, prompts = Engine(self.model), list(map(self._prompt, problems))
-        requests = [engine.add_request(prompt, do_sample=False, max_new_tokens=budget) for prompt in prompts]
+        engine, prompts = self.engine or Engine(self.model), list(map(self._prompt, problems))
+        settings: dict[str, Any] = {"do_sample": False, "max_new_tokens": budget, "output_trace": trace}
+        requests = [engine.add_request(prompt, **settings) for prompt in prompts]
         for problem, prompt, request in zip(problems, prompts, requests, strict=True):
             while request.stop_reason is None:
                 engine.step()
             if request.error:
                 raise request.error
             end = request.stop_reason, request.generated_tokens, request.peak_context
-            yield self._read(problem, prompt, request.survivors, None, *end)
+            yield self._read(problem, prompt, request.survivors, request.trace, *end)
 
     def _prompt(self, problem: Any) -> list[int]:
         return self.tokenizer.convert_tokens_to_ids(self.setting.prompt(problem))

@@ -9,9 +9,11 @@ import typer
 
 from ..tasks.task import DEFAULT_BUDGET
 from .options import AsJson, Budget, Device, Seed, Sizes, hide_loading_bars, parse_sizes
+from .serve import EngineKey, Engines, remote_engine
 
 
 def evaluate(
+    context: typer.Context,
     model: Annotated[str, typer.Argument(help="A model from `pencil train`, or a bundled one: sat, qbf or puzzle.")],
     problems: Annotated[Path | None, typer.Option(help="A file of problems. By default fresh ones are drawn.")] = None,
     sizes: Sizes = None,
@@ -20,6 +22,8 @@ def evaluate(
     seed: Seed = 0,
     budget: Budget = DEFAULT_BUDGET,
     device: Device = None,
+    engines: Engines = None,
+    engine_api_key: EngineKey = None,
     as_json: AsJson = False,
 ) -> None:
     """Measure accuracy, trace rate, tokens and context at each size, by default on fresh test problems."""
@@ -36,6 +40,8 @@ def evaluate(
 
     hide_loading_bars()
     solver = Solver.load(model, device)
+    if engines:
+        solver.engine = context.with_resource(remote_engine(solver.model, solver.tokenizer, engines, engine_api_key))
     state = PartialState(cpu=solver.model.device.type == "cpu")
     groups = problems_by_size(solver.setting, problems, parse_sizes(sizes) if sizes else None, count, varied, seed)
     for size, group in groups.items():

@@ -36,8 +36,7 @@ def serve(
     drain_seconds: Annotated[int, typer.Option(min=0, help="To finish after SIGTERM.")] = Limits.drain_seconds,
 ) -> None:
     """Serve a model through OpenAI's completions and chat API, on the embedded engine or on vLLM or llama-server."""
-    if not all(map(find_spec, ("aiohttp", "fastapi", "prometheus_client", "uvicorn"))):
-        raise ValueError("pencil serve needs the serve extra: pip install '.[serve]'")
+    _require("fastapi", "prometheus_client", "uvicorn")
     if engines and (device or max_cache_bytes):
         raise ValueError("--device and --max-cache-bytes are for the embedded engine, so not for --engine")
 
@@ -46,7 +45,6 @@ def serve(
     check_address(host, api_key)  # before the slow imports
 
     from ..runners.engine import Engine
-    from ..runners.remote.engine import RemoteEngine
     from ..serving.model import load
     from ..serving.server import Server, bind
     from ..solving import choose_device
@@ -58,8 +56,7 @@ def serve(
         loaded, tokenizer = load(model, weights=not engines)
         engine: Any
         if engines:
-            engine = RemoteEngine(loaded, tokenizer, engines, api_key=engine_api_key, max_num_seqs=max_num_seqs)
-            stack.callback(engine.close)
+            engine = stack.enter_context(remote_engine(loaded, tokenizer, engines, engine_api_key, max_num_seqs))
         else:
             loaded.to(choose_device(device))
             engine = Engine(loaded, max_num_seqs=max_num_seqs, max_cache_bytes=max_cache_bytes)
@@ -68,3 +65,15 @@ def serve(
         stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, server.handle_exit))
         print(printable(f"Serving {name or model} at {server.url}/v1"), flush=True)
         server.serve_until_stopped()
+
+
+def remote_engine(model: Any, tokenizer: Any, urls: list[str], key: str | None, max_num_seqs: int | None = None) -> Any:
+    _require("aiohttp")
+    from ..runners.remote.engine import RemoteEngine
+
+    return RemoteEngine(model, tokenizer, urls, api_key=key, max_num_seqs=max_num_seqs)
+
+
+def _require(*modules: str) -> None:
+    if not all(map(find_spec, modules)):
+        raise ValueError("this needs the serve extra: pip install '.[serve]'")

@@ -8,8 +8,10 @@ import pytest
 import torch
 from scipy.stats import chisquare
 from transformers import AutoModelForCausalLM
+from typer.testing import CliRunner
 
 from pencil_hf import PencilLogitsProcessor, chat_prompt_ids, reduce
+from pencil_hf.cli import app
 from pencil_hf.core.engine import FinishEvent, TokenEvent
 from pencil_hf.core.rule import Markers, find_reduction
 from pencil_hf.runners.remote.engine import RemoteEngine
@@ -147,6 +149,15 @@ def test_another_vocabulary_is_refused(kind, urls, models, folders):
     respelled = backend.from_str(backend.to_str().replace('"True"', '"Yes"'))
     with pytest.raises(ValueError, match="spells the tokens"):
         RemoteEngine(model, type(tokenizer)(tokenizer_object=respelled), urls(kind, "sat"))
+
+
+@pytest.mark.parametrize("kind", ["llama", "vllm"])
+def test_eval_gives_the_same_result_on_a_remote_engine(kind, urls, monkeypatch):
+    command, url = ["eval", "sat", "--sizes", "4", "--count", "2", "--json"], urls(kind, "sat")
+    local = CliRunner().invoke(app, command)
+    monkeypatch.delattr("pencil_hf.core.engine.Engine.step")
+    remote = CliRunner().invoke(app, [*command, "--engine", url])
+    assert (remote.exit_code, remote.stdout) == (0, local.stdout) and '"accuracy": 1.0' in local.stdout
 
 
 def test_a_run_moves_on_when_its_replica_dies(start_llama, models, sat_prompts, generate):
