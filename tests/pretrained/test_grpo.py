@@ -1,6 +1,8 @@
 """Through the real trainer: each token is scored under the distribution that sampled it, and rewards see answers."""
 
 import copy
+import re
+from pathlib import Path
 from types import SimpleNamespace
 
 import huggingface_hub.constants
@@ -11,6 +13,7 @@ import transformers as hf
 import trl
 from datasets import Dataset
 from oracle import can_return, per_sequence_logits, reduced
+from sharing.stand_in import run
 from tiny_text import CHAT_TEMPLATE, chat_tokenizer, enabled
 
 from pencil_hf import disable_pencil, enable_pencil, marker_rows, word_tokenizer
@@ -50,6 +53,8 @@ def sampled(monkeypatch):
 
     def recording_sample(chunks, logits):
         latest.clear()
+        for chunk in chunks:
+            vars(chunk.sequence).setdefault("first_context", list(chunk.sequence.context))
         choices = sample(chunks, logits)
         if not latest:  # They are picked one by one, when asked for.
             return [recording(chunk.sequence, each) for chunk, each in zip(chunks, choices, strict=True)]
@@ -96,8 +101,8 @@ def train(trainer, sampled):
         for row, mask in enumerate(inputs["completion_mask"].bool()):
             prompt = inputs["prompt_ids"][row][inputs["prompt_mask"][row].bool()].tolist()
             trace = inputs["completion_ids"][row][mask].tolist()
-            key = hash(tuple(reduced(prompt, MARKERS))), trace
-            rollout = next(each for each in reversed(sampled) if (each.prompt_hash, each.trace) == key)
+            key = reduced(prompt, MARKERS), trace
+            rollout = next(each for each in reversed(sampled) if (each.first_context, each.trace) == key)
             logps = {"sampler": sampled[rollout][: len(trace)], "policy": scored[-1][0][row][mask].tolist()}
             if "ref_per_token_logps" in inputs:
                 logps["reference"] = inputs["ref_per_token_logps"][row][mask].tolist()
@@ -284,3 +289,10 @@ def test_only_what_earns_a_reward_gains_by_a_short_context():
     for name, value in {"max_context": 0, "weight": 1, "reward": "me/reward-model"}.items():
         with pytest.raises((TypeError, ValueError), match=name):
             ShortContextReward(**{"reward": print, "max_context": 1, name: value})
+
+
+def test_the_example(tmp_path):
+    small = "--seeds", "0", "--demonstrations", "16", "--steps", "1", "--unseen", "4"
+    printed = run(Path(__file__).parents[2] / "examples" / "grpo.py", *small, folder=tmp_path)
+    assert re.fullmatch(r"seed 0: .*mean peak context [\d.]+ -> [\d.]+, accuracy [\d.]+ -> [\d.]+\n", printed)
+    assert (tmp_path / "grpo.png").read_bytes().startswith(b"\x89PNG")
