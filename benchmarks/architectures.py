@@ -71,7 +71,7 @@ OVERRIDES = {
     "zaya": {"num_experts_per_tok": 1},
     "zamba": {"num_hidden_layers": 6, "layers_block_type": ["linear_attention", "linear_attention", "hybrid"] * 2},
     "zamba2": {"attention_hidden_size": 128, "attention_head_dim": 32},
-    "kimi_linear": {"num_experts_per_token": 2},
+    "kimi_linear": {"num_experts_per_token": 2, "linear_head_dim": 16, "linear_num_heads": 4},
     "xlm": {"causal": True},
     "xmod": {"default_language": "en_XX"},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},

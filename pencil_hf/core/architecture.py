@@ -26,7 +26,7 @@ OWN_POSITIONS = {
     "xmod",
 }
 # They take position_ids, a 4D mask and a cache, but have their own convention for one of them.
-OWN_CONVENTIONS = OWN_POSITIONS | {"dory", "gpt_neox_japanese", "llama4", "llama4_text", "moshi", "openai-gpt", "xlm"}
+OWN_CONVENTIONS = OWN_POSITIONS | {"dory", "git", "gpt_neox_japanese", "llama4", "llama4_text", "moshi", "openai-gpt", "xlm"}
 # They are causal only where this field of their config says so.
 CAUSAL_IF = {
     **dict.fromkeys(OWN_POSITIONS, ("is_decoder", True)),

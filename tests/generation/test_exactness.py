@@ -157,7 +157,7 @@ def test_bfloat16_keeps_apart_large_attention_scores_that_lie_close(runner):
 @pytest.mark.parametrize(
     ("model_type", "settings", "is_packed"),
     [
-        ("doge", {}, False),  # works on its mask
+        ("xglm", {"ffn_dim": 72}, False),  # its own attention code
         ("gemma2", {"attn_implementation": "eager"}, False),  # capped scores
         ("jetmoe", {"kv_channels": 16}, True),  # groups its heads in another order
         ("mixtral", {}, True),  # experts, which no program has
