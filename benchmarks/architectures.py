@@ -14,7 +14,7 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from pencil_hf import Engine
-from pencil_hf.core.snapshot_runner import SnapshotRunner
+from pencil_hf.core.sequential_runner import SequentialRunner
 from pencil_hf.hf.loading import attach_rule
 
 CALL, SEP, RETURN, END = 11, 12, 13, 14
@@ -165,8 +165,8 @@ def generated_logits(model):
         if getattr(runner, "is_packed", None)
         else "padded"
     )
-    if isinstance(runner, SnapshotRunner):
-        name = "snapshots" if runner.cache_name else "uncached"
+    if isinstance(runner, SequentialRunner):
+        name = "sequential" if runner.cache_name else "uncached"
     return torch.cat([step for sequence in sequences for step in sequence.logits]), name
 
 

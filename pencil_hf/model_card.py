@@ -36,7 +36,7 @@ output = model.generate(**inputs, return_dict_in_generate=True)
 if output.finished[0]:
     print(tokenizer.decode(output.sequences[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
 else:
-    print("No answer. Stopped by:", output.stop_reasons[0])
+    print("Stopped by", output.stop_reasons[0], "in mid-thought:", tokenizer.decode(output.contexts[0]))
 print(output.generated_tokens[0], "tokens generated in a context of", output.peak_context[0])
 ```"""
 ENCODE_TEXT = 'tokenizer(prompt, return_tensors="pt")'

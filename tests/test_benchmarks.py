@@ -70,8 +70,8 @@ def test_forced_tokens_are_kept_from_the_drafter(monkeypatch):
     def drafts_before(fork, trace):
         drafts = []
 
-        def note(proposer, sequence, least_chance):
-            proposed = propose(proposer, sequence, least_chance)
+        def note(proposer, sequence):
+            proposed = propose(proposer, sequence)
             drafts.extend([proposed] * (sequence.generated_tokens <= fork))
             return proposed
 

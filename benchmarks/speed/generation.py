@@ -12,7 +12,7 @@ import torch
 from pencil_hf import Engine
 from pencil_hf.core import engine as core
 from pencil_hf.core.runner import ModelRunner
-from pencil_hf.runners.cpu.runner import FORWARD_COST, CpuRunner
+from pencil_hf.runners.cpu.runner import CpuRunner
 from pencil_hf.runners.packed import PackedRunner
 from pencil_hf.tasks.setting import Setting
 
@@ -169,7 +169,6 @@ class AblationCell:
             "no turns": [patch("pencil_hf.runners.cpu.runner.SMALL_MODEL_BYTES", 0)],
             "not compiled": [
                 patch.object(CpuRunner, "run", PackedRunner.run),
-                patch.object(CpuRunner, "pass_cost", FORWARD_COST),
             ],
             "the core's runner": [patch.object(Engine, "make_runner", core.Engine.make_runner)],
         }

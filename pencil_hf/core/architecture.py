@@ -1,7 +1,9 @@
 """What a model's config says about how it can forget a token."""
 
 import inspect
-from functools import cache
+import sys
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -26,7 +28,16 @@ OWN_POSITIONS = {
     "xmod",
 }
 # They take position_ids, a 4D mask and a cache, but have their own convention for one of them.
-OWN_CONVENTIONS = OWN_POSITIONS | {"dory", "git", "gpt_neox_japanese", "llama4", "llama4_text", "moshi", "openai-gpt", "xlm"}
+OWN_CONVENTIONS = OWN_POSITIONS | {
+    "dory",
+    "git",
+    "gpt_neox_japanese",
+    "llama4",
+    "llama4_text",
+    "moshi",
+    "openai-gpt",
+    "xlm",
+}
 # They are causal only where this field of their config says so.
 CAUSAL_IF = {
     **dict.fromkeys(OWN_POSITIONS, ("is_decoder", True)),
@@ -94,20 +105,33 @@ def _parameters(method: Any) -> tuple[str, ...]:
 def context_limit(config: Any) -> int | None:
     """The most tokens that the model can read at once, or `None` if its config names no limit."""
     config = config.get_text_config(decoder=True)
-    limits = (getattr(config, field, None) for field in CONTEXT_FIELDS)
-    return next((limit for limit in limits if limit and limit > 0), None)
+    limit = next((limit for field in CONTEXT_FIELDS if (limit := getattr(config, field, None) or 0) > 0), None)
+    return int(limit * rope["factor"]) if limit and (rope := _rope(config, "dynamic")) else limit
 
 
-def rope_switch(config: Any) -> int | None:
-    """The length past which LongRoPE turns every position by other angles, or `None` if there is none in range.
+def rope_length(config: Any) -> Callable[[int], int] | None:
+    """For RoPE whose angles follow the length: from a context's length to the longest that gets the same ones."""
+    config = config.get_text_config(decoder=True)
+    if rope := _rope(config, "longrope"):
+        short = rope["original_max_position_embeddings"]
+        return lambda length: short if length <= short else sys.maxsize
+    return partial(max, config.max_position_embeddings) if _rope(config, "dynamic") else None
 
-    Dynamic RoPE changes only past the context limit, which no live context passes.
-    """
-    rope = getattr(config.get_text_config(decoder=True), "rope_parameters", None) or {}
-    for each in [value for value in rope.values() if isinstance(value, dict)] or [rope]:
-        if each.get("rope_type") == "longrope":
-            return each["original_max_position_embeddings"]
-    return None
+
+def reset_rope(module: Any) -> None:
+    """Dynamic RoPE keeps the angles of its longest pass so far. This has it work them out anew."""
+    if _rope(module.config.get_text_config(decoder=True), "dynamic"):
+        position = torch.zeros(1, 1, dtype=torch.long, device=module.device)
+        for each in module.modules():
+            kinds = getattr(each, "rope_type", None)
+            for layer_type in [None] if kinds == "dynamic" else kinds if isinstance(kinds, dict) else ():
+                each.forward(position.float(), position, *filter(None, [layer_type]))
+
+
+def _rope(config: Any, kind: str) -> dict[str, Any] | None:
+    rope = getattr(config, "rope_parameters", None) or {}
+    by_layer = [value for value in rope.values() if isinstance(value, dict)]
+    return next((each for each in by_layer or [rope] if each.get("rope_type") == kind), None)
 
 
 def attention_windows(config: Any) -> dict[str, int | None]:

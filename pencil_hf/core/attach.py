@@ -4,7 +4,9 @@ import gc
 from functools import partial
 from typing import Any
 
-from .architecture import check_architecture, context_limit, erases_by_mask, rule_holders, unwrap
+import transformers
+
+from .architecture import check_architecture, context_limit, rule_holders, unwrap
 from .engine import Engine
 from .forward import ForwardRule
 from .generate import follows_rule, generate
@@ -37,7 +39,7 @@ def attach(
     check_architecture(model.config)
     markers = Markers.from_config(model.config)
     detach(model)
-    rule = rule_class(markers, packs=erases_by_mask(model))
+    rule = rule_class(model)
     model.pencil_hooks = [
         hook
         for module in rule_holders(model)
@@ -104,6 +106,6 @@ def _add_model_tags(model: Any, classes: tuple[Any, Any], /, tags: Any) -> None:
 
 def _reference_models(model: Any) -> list[Any]:
     """TRL loads its reference model again from the path, as a stock one, and offers no hook on the way."""
-    trainers = (vars(each) for each in gc.get_objects() if type(each).__name__.endswith("Trainer"))
+    trainers = (vars(each) for each in gc.get_objects() if issubclass(type(each), transformers.Trainer))
     references = (each.get("ref_model") for each in trainers if unwrap(each.get("model")) is model)
     return [reference for reference in references if reference is not None and not is_attached(reference)]

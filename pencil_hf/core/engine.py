@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .architecture import check_architecture, context_limit, erases_by_mask, rope_switch, unwrap
+from .architecture import check_architecture, context_limit, erases_by_mask, rope_length, unwrap
 from .kv_cache import KVCache
-from .proposer import ORDERS, NgramProposer
+from .proposer import NgramProposer, Proposer
 from .rule import Markers
 from .runner import ModelRunner
 from .sampler import sample, verify
 from .scheduler import Scheduler
 from .sequence import Chunk, SamplingParams, Sequence
+from .sequential_runner import SequentialRunner
 from .settings import check_wrappers, read_settings
-from .snapshot_runner import SnapshotRunner
 
 
 class TokenEvent(NamedTuple):
@@ -57,6 +57,8 @@ class Engine:
         max_cache_bytes: The budget for keys and values. By default half of the device's free memory.
     """
 
+    scheduler_class = Scheduler
+
     def __init__(self, model: Any, *, max_num_seqs: int | None = None, max_cache_bytes: int | None = None) -> None:
         self.model = model = unwrap(model)
         self.markers = Markers.from_config(model.config)
@@ -71,15 +73,15 @@ class Engine:
         with torch.inference_mode():
             self.runner = self.make_runner(KVCache(model, max_cache_bytes))
         self.proposer = self.make_proposer()
-        self.scheduler = Scheduler(self.runner, self.proposer, max_num_seqs)
+        self.scheduler = self.scheduler_class(self.runner, self.proposer, min(max_num_seqs, self.runner.max_num_seqs))
         self._added: deque[Sequence] = deque()
         self._aborted: deque[Sequence] = deque()
 
     def make_runner(self, cache: KVCache) -> ModelRunner:
-        is_paged = erases_by_mask(self.model) and not rope_switch(self.model.config)
-        return (ModelRunner if is_paged else SnapshotRunner)(self.model, cache)
+        is_paged = erases_by_mask(self.model) and not rope_length(self.model.config)
+        return (ModelRunner if is_paged else SequentialRunner)(self.model, cache)
 
-    def make_proposer(self) -> NgramProposer:
+    def make_proposer(self) -> Proposer:
         return NgramProposer()
 
     def add_request(
@@ -151,9 +153,8 @@ class Engine:
 
     def _advance(self, chunk: Chunk, choices: Iterable[int]) -> list[Event]:
         sequence = chunk.sequence
-        before = sequence.context[-ORDERS[0] :]
-        tokens, reduction = verify(chunk, choices)
+        tokens, reduction = verify(chunk, choices, self.runner.device)
         if sequence.params.speculate:
-            self.proposer.observe(sequence, before, chunk.draft, tokens)
+            self.proposer.observe(sequence, chunk.draft, tokens)
         events: list[Event] = [TokenEvent(sequence, tokens)] if tokens else []
         return [*events, EraseEvent(sequence, reduction.call, reduction.sep + 1)] if reduction else events

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,9 +20,12 @@ from .architecture import (
     additive_mask,
     attention_windows,
     context_limit,
+    erases_by_mask,
     forward_parameters,
     layer_masks,
-    rope_switch,
+    reset_rope,
+    rope_length,
+    rule_holders,
 )
 from .internals import reads_4d_masks
 from .packing import PackedRow, Span, pack, unpack
@@ -65,10 +69,14 @@ def stock_forward() -> Iterator[None]:
 
 
 class ForwardRule:
-    """The hooks. `packs` says whether the model can read a packed row; if not, it gets one row a reduced sequence."""
+    """The hooks. A model that cannot read a packed row gets one row for each reduced sequence."""
 
-    def __init__(self, markers: Markers, packs: bool) -> None:
-        self.markers, self.packs = markers, packs
+    def __init__(self, model: Any) -> None:
+        self.markers, self.packs = Markers.from_config(model.config), erases_by_mask(model)
+        # A multimodal body has seen the ids by the time that its decoder gets the embeddings.
+        self.inner_classes = [
+            type(each) for each in rule_holders(model) if getattr(each, "config", model.config) is not model.config
+        ]
 
     def before(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if _thread.is_stock:
@@ -80,11 +88,14 @@ class ForwardRule:
         cache = next((given[name] for name in CACHE_NAMES if given.get(name) is not None), None)
         if hasattr(mask, "follows_rule") or (cache is not None and not (module.training and torch.is_grad_enabled())):
             return None
-        return self._pack(module, given, mask, cache)
+        # PyTorch's compiler cannot follow a subclass's lazy masks.
+        arrange = partial(ForwardRule.arrange, self) if torch.compiler.is_compiling() else self.arrange
+        return self._pack(module, given, mask, cache, arrange)
 
     @torch.compiler.disable
-    def _pack(self, module: Any, given: dict[str, Any], mask: Any, cache: Any) -> Any:
+    def _pack(self, module: Any, given: dict[str, Any], mask: Any, cache: Any, arrange: Any) -> Any:
         ids, positions = self._token_ids(module, given), given.get("position_ids")
+        positions = positions[0] if positions is not None and positions.ndim == 3 else positions  # the text's, of mRoPE
         restarts = positions is not None and positions.ndim == 2 and bool((positions[:, 1:] == 0).any())
         if ids is None or not (restarts or self.markers.ret in ids):
             return None
@@ -103,7 +114,7 @@ class ForwardRule:
         longest, limit = max(int(row.positions.max()) + 1 for row in rows), context_limit(module.config)
         if limit and longest > limit:
             raise ValueError(f"A live context reaches {longest:,} tokens, but the model takes at most {limit:,}.")
-        rows, mask = self.arrange(module, rows, ids.device)
+        rows, mask = arrange(module, rows, ids.device)
         sources, positions = (_padded([row[field] for row in rows], ids.device) for field in (0, 1))
         index = np.zeros(ids.numel(), dtype=np.int64)
         for number, row in enumerate(rows):
@@ -114,8 +125,14 @@ class ForwardRule:
         packed |= {name: packed[name].flatten(0, ids.ndim - 1)[sources] for name in TOKEN_ARGUMENTS if name in packed}
         packed |= {"attention_mask": mask, "use_cache": False, "return_dict": True}
         # A model with a convention of its own numbers ordinary rows best itself.
-        if hasattr(mask, "follows_rule") or isinstance(mask, dict) or rope_switch(module.config) or positions[0, 0]:
+        if (
+            hasattr(mask, "follows_rule")
+            or isinstance(mask, dict)
+            or rope_length(module.config)
+            or positions[:, 0].any()
+        ):
             packed["position_ids"] = positions
+        reset_rope(module)
         noise = _scale_noise(module, sources.shape[1] / max(len(span.tokens) for span in spans))
         _thread.layouts[id(module)] = Layout(given, ids.shape, positions, torch.from_numpy(index), noise)
         return (), packed
@@ -140,14 +157,18 @@ class ForwardRule:
                 module.get_input_embeddings().neftune_noise_alpha = layout.noise
 
     def _token_ids(self, module: Any, given: dict[str, Any]) -> Tensor | None:
-        """Among embeddings, as prompt tuning passes, the markers are known by theirs."""
+        """Among embeddings, as prompt tuning passes, the markers are known by theirs, up to rounding."""
         if (ids := given.get("input_ids")) is not None or (embeddings := given.get("inputs_embeds")) is None:
             return ids
+        if type(module) in self.inner_classes:
+            return None
+        if module.training and hasattr(module.get_input_embeddings(), "neftune_noise_alpha"):
+            raise NotImplementedError("Under NEFTune's noise, PENCIL cannot find its markers among inputs_embeds.")
         ids = torch.full(embeddings.shape[:-1], -1, device=embeddings.device)
         with torch.no_grad():
             known = module.get_input_embeddings().forward(ids.new_tensor([self.markers]))[0].to(embeddings)
         for marker, embedding in zip(self.markers, known, strict=True):
-            ids.masked_fill_((embeddings == embedding).all(-1), marker)
+            ids.masked_fill_((embeddings.detach() - embedding).norm(dim=-1) <= embedding.norm() / 100, marker)
         return ids
 
 
@@ -206,11 +227,14 @@ def _gather(module: Any, packed: dict[str, Any], output: Any, layout: Layout) ->
     """Puts each output that has an entry for each token in the input's shape."""
     given, positions, index = layout.given, layout.positions, layout.index.to(layout.positions.device)
     outputs = [output]
-    if (switch := rope_switch(module.config)) and positions.max() >= switch:
-        # The short contexts need a pass that LongRoPE takes for short. They see none of the tokens moved for that.
-        with stock_forward():
-            outputs.append(module.forward(**packed | {"position_ids": positions.clamp(max=switch - 1)}))
-        index = index + positions.numel() * (positions.flatten()[index] < switch)
+    if longest := rope_length(module.config):
+        # Shorter contexts need passes that RoPE takes for as short. They see none of the tokens moved for that.
+        lengths = index.new_tensor([longest(position + 1) for position in positions.flatten()[index].tolist()])
+        reset_rope(module)
+        for length in lengths.unique()[:-1].tolist():
+            index = index + (lengths == length) * len(outputs) * positions.numel()
+            with stock_forward():
+                outputs.append(module.forward(**packed | {"position_ids": positions.clamp(max=length - 1)}))
 
     def gather(*values: Any) -> Any:
         value = values[0]

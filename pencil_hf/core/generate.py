@@ -114,10 +114,11 @@ def _stock_generate(model: Any) -> Any:
 
 def _stock_length(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     """The stock default of 20 new tokens, where the model's `max_length` is only the one that `attach` gave it."""
-    config = model.generation_config
-    if "generation_config" in arguments or config.max_length != (getattr(config, "pencil_length", 0) or 0):
+    config, given = model.generation_config, arguments.get("generation_config")
+    is_given = arguments.get("max_length") or getattr(given, "max_length", None)
+    if is_given or config.max_length != (getattr(config, "pencil_length", 0) or 0):
         return {}
-    return {"max_length": None, "max_new_tokens": None if arguments.get("max_length") else config.max_new_tokens or 20}
+    return {"max_length": None, "max_new_tokens": getattr(given, "max_new_tokens", None) or config.max_new_tokens or 20}
 
 
 def _take_input_ids(model: Any, arguments: dict[str, Any]) -> torch.Tensor:

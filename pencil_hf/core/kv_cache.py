@@ -10,6 +10,7 @@ from torch import Tensor
 from .sequence import Sequence
 
 BLOCK_SIZE = 64
+HEAD_SIZES = ("head_dim", "qk_head_dim", "global_head_dim")
 
 
 class KVCache:
@@ -25,10 +26,6 @@ class KVCache:
     @property
     def max_tokens(self) -> int:
         return self.max_bytes // self.block_bytes * BLOCK_SIZE
-
-    @property
-    def planned_bytes(self) -> int:
-        return self.num_blocks * self.block_bytes
 
     def resize(self, sequence: Sequence, length: int) -> bool:
         """Gives `sequence` just the blocks for `length` tokens. False, and no change, if the budget has too few."""
@@ -59,20 +56,16 @@ class KVCache:
             self.block_bytes = max(self.block_bytes, measured)
         return self.pools[index]
 
-    def copy(self, source: Sequence, target: Sequence) -> None:
-        """Copies the blocks that hold the first `target.cached` tokens."""
-        count = -(-target.cached // BLOCK_SIZE)
-        for index, pools in self.pools.items():
-            for pool in self.layer(index, [pool.shape[1:] for pool in pools], pools[0]):
-                pool[target.blocks[:count]] = pool[source.blocks[:count]]
-
 
 def _token_bytes(model: Any) -> int:
+    """From the config, erring on the large side. Layers without keys count for nothing."""
     config = model.config.get_text_config(decoder=True)
-    heads, key_heads = (getattr(config, name, None) for name in ("num_attention_heads", "num_key_value_heads"))
-    share = key_heads / heads if isinstance(heads, int) and isinstance(key_heads, int) else 1
-    width = model.get_input_embeddings().weight.shape[1]
-    return max(int(2 * getattr(config, "num_hidden_layers", 1) * width * share * model.dtype.itemsize), 1)
+    fields = {name: value for name, value in vars(config).items() if isinstance(value, int)}  # not those set by layer
+    heads, width = fields.get("num_attention_heads") or 1, model.get_input_embeddings().weight.shape[1]
+    size = max(16, width // heads, *(value for name, value in fields.items() if name in HEAD_SIZES))
+    kinds = getattr(config, "layer_types", None) or ["full_attention"] * getattr(config, "num_hidden_layers", 1)
+    layers = sum(kind not in ("linear_attention", "mamba", "conv", "mlp", "moe") for kind in kinds)
+    return max(2 * layers * (fields.get("num_key_value_heads") or heads) * size * model.dtype.itemsize, 1)
 
 
 def _free_bytes(device: torch.device) -> int:

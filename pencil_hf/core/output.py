@@ -15,8 +15,8 @@ UNFINISHED = {
     "context": "outgrew the model's context",
     "empty": "erased the whole context",
     "loop": "came back to an earlier context, and so would never end",
-    "criteria": "met max_time, or another criterion inside a call",
 }
+CUT_SHORT = {"criteria": "met max_time, or another criterion inside a call", "end": "ended inside a call"}
 
 
 @dataclass
@@ -85,7 +85,7 @@ def warn_of_unfinished(rows: list[Sequence]) -> None:
     """A bare tensor cannot say that a row is a thought cut short, so a warning does, each time."""
     counts = Counter(str(row.stop_reason) for row in rows if not _is_finished(row))
     if counts:
-        causes = " and ".join(f"{count} {UNFINISHED[reason]}" for reason, count in counts.items())
+        causes = " and ".join(f"{count} {(UNFINISHED | CUT_SHORT)[reason]}" for reason, count in counts.items())
         message = (
             f"Of {len(rows)} PENCIL row(s), {causes}. Such a row is not an answer; "
             "return_dict_in_generate=True gives each row's stop reason."
@@ -95,9 +95,7 @@ def warn_of_unfinished(rows: list[Sequence]) -> None:
 
 
 def _is_finished(row: Sequence) -> bool:
-    if row.stop_reason == "criteria":
-        return not row.timed_out and row.markers.call not in row.context
-    return row.stop_reason == "end"
+    return row.stop_reason in ("end", "criteria") and not row.timed_out and row.markers.call not in row.context
 
 
 def _by_step(per_row: list[list[torch.Tensor]]) -> tuple[torch.Tensor, ...] | None:

@@ -1,69 +1,53 @@
-"""Speculative decoding without a draft model: what followed the same tokens before, in erased thoughts too."""
+"""Speculative decoding without a draft model."""
 
-from typing import Any
+from typing import Protocol
 
 from .sequence import Sequence
 
-ORDERS = (12, 6, 3)  # the lengths of the n-grams, in the order in which they are asked
+ORDERS = (12, 4)  # the lengths of the n-grams, in the order in which they are asked
 MAX_NGRAMS = 1 << 16
-MAX_DRAFT = 48
+
+
+class Proposer(Protocol):
+    def propose(self, sequence: Sequence) -> list[int]:
+        """A guess at the next tokens. It holds no `[RETURN]` or end token, and fits the sequence's room."""
+
+    def observe(self, sequence: Sequence, draft: list[int], taken: list[int]) -> None:
+        """Takes note of the tokens that the pass with that draft gave `sequence`."""
+
+    def release(self, sequence: Sequence) -> None: ...
 
 
 class NgramProposer:
-    """Drafts for as long as the chance that the whole draft is right repays the tokens' place in the pass."""
+    """Drafts what last followed the same tokens, in erased thoughts too. Drafts grow while they hit."""
 
     def __init__(self) -> None:
         self.successors: dict[tuple[int, ...], int] = {}
-        self.hit_rates = dict.fromkeys(ORDERS, 0.5)
-        self.drafted = self.taken = 1.0  # recent averages for one sequence in one pass
-        self.known: set[Sequence] = set()
+        self.tails: dict[Sequence, list[int]] = {}
+        self.length = 2.0
 
-    def least_chance(self, runner: Any, sequences: int) -> float:
-        """A token is worth drafting if its chance, times what a token now costs to generate, exceeds its own cost."""
-        sequences = max(min(sequences, runner.max_batch_tokens / self.drafted), 1)
-        return self.taken / (runner.pass_cost / sequences + runner.sequence_cost + self.drafted)
-
-    def propose(self, sequence: Sequence, least_chance: float) -> list[int]:
-        """A guess at the next tokens. It holds no `[RETURN]` or end token, and fits the sequence's room."""
-        if sequence not in self.known:
-            self.known.add(sequence)
-            self._learn(sequence.context[-MAX_NGRAMS // 8 :], 1, rate=0)
-        tail, chance, stops = (
-            sequence.context[-ORDERS[0] :],
-            1.0,
-            {sequence.markers.ret, *sequence.params.eos_token_ids},
-        )
-        start = len(tail)
-        for _ in range(min(sequence.room, MAX_DRAFT)):
-            order, token = self._guess(tail)
-            chance *= self.hit_rates.get(order, 0)
-            if chance < least_chance or token in stops:
+    def propose(self, sequence: Sequence) -> list[int]:
+        if sequence not in self.tails:
+            self._learn(sequence.context[-MAX_NGRAMS // 8 :], 1)
+        tail = self.tails[sequence] = sequence.context[-ORDERS[0] :]
+        draft: list[int] = []
+        while len(draft) < min(sequence.room, self.length):
+            keys = (tuple((tail + draft)[-order:]) for order in ORDERS)
+            token = next((self.successors[key] for key in keys if key in self.successors), sequence.markers.ret)
+            if token == sequence.markers.ret or token in sequence.params.eos_token_ids:
                 break
-            tail.append(token)
-        return tail[start:]
+            draft.append(token)
+        return draft
 
-    def observe(self, sequence: Sequence, before: list[int], draft: list[int], taken: list[int]) -> None:
-        """Takes note of the tokens that a pass gave `sequence`, whose context then ended with `before`."""
-        self.drafted += (len(draft) + 1 - self.drafted) / 64
-        self.taken += (len(taken) - self.taken) / 64
-        self.learn(sequence, before, taken)
-
-    def learn(self, sequence: Sequence, before: list[int], taken: list[int]) -> None:
-        self._learn(before + taken, len(before), rate=1 / 32)
+    def observe(self, sequence: Sequence, draft: list[int], taken: list[int]) -> None:
+        self.length += (1.5 * len(taken) - 1 - self.length) / 16 if draft else 0
+        self._learn(self.tails[sequence] + taken, len(self.tails[sequence]))
 
     def release(self, sequence: Sequence) -> None:
-        self.known.discard(sequence)
+        self.tails.pop(sequence, None)
 
-    def _guess(self, tail: list[int]) -> tuple[int, int]:
-        found = ((order, self.successors.get(tuple(tail[-order:]), -1)) for order in ORDERS)
-        return next((each for each in found if each[1] >= 0), (0, -1))
-
-    def _learn(self, tokens: list[int], start: int, rate: float) -> None:
+    def _learn(self, tokens: list[int], start: int) -> None:
         if len(self.successors) > MAX_NGRAMS:
             self.successors.clear()
         for end in range(start, len(tokens)):
-            tail = tokens[max(end - ORDERS[0], 0) : end]
-            order, guess = self._guess(tail)
-            if order:
-                self.hit_rates[order] += rate * ((guess == tokens[end]) - self.hit_rates[order])
-            self.successors.update((tuple(tail[-order:]), tokens[end]) for order in ORDERS)
+            self.successors.update((tuple(tokens[max(end - order, 0) : end]), tokens[end]) for order in ORDERS)

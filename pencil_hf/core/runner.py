@@ -1,5 +1,6 @@
 """The plain runner: padded batches over the paged cache, through the model's own `forward`, on any device."""
 
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -30,16 +31,15 @@ class ModelRunner:
 
     max_batch_tokens = 2048
     max_prefill_tokens = 1024  # of one sequence in one pass
-    passes_per_turn = 1
+    max_num_seqs = sys.maxsize
     speculates = True
-    # What a pass, and each sequence in it, costs beyond its tokens, counted in tokens. They set the drafts' length.
-    pass_cost, sequence_cost = 32.0, 1.0
 
     def __init__(self, model: Any, cache: KVCache) -> None:
-        self.model, self.cache, self.modules = model, cache, list(model.modules())
+        self.model, self.cache = model, cache
         self.windows = attention_windows(model.config)
         self.parameters = forward_parameters(model)
         self.device, self.dtype = model.device, model.dtype
+        ModelRunner.refresh(self)
 
     def run(self, chunks: list[Chunk]) -> Tensor:
         """The wanted logits of all the chunks, in order: `[sum(wanted), vocabulary]`."""
@@ -49,15 +49,17 @@ class ModelRunner:
                 logits.update(zip((chunk.sequence for chunk in batch), self._run_padded(batch), strict=True))
         return torch.cat([logits[chunk.sequence] for chunk in chunks])
 
-    def fork(self, source: Sequence, target: Sequence) -> None:
-        """Gives `target` the state of its first `target.cached` tokens, which `source` has read."""
-        self.cache.copy(source, target)
-
     def release(self, sequence: Sequence) -> None:
         self.cache.resize(sequence, 0)
 
     def refresh(self) -> None:
-        """Called before a new request runs, for a runner that derives anything from the weights."""
+        """Called before a new request runs, since the model may have changed."""
+        self.modules, config = list(self.model.modules()), self.model.config.get_text_config(decoder=True)
+        # A config that was used in training may ask for these, and a router's loss cannot read our masks.
+        extras = ("output_router_logits", "output_hidden_states", "output_attentions")
+        self.settings: dict[str, Any] = {"return_dict": True} | {
+            name: False for name in extras if getattr(config, name, False)
+        }
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -105,15 +107,14 @@ class ModelRunner:
             ),
         )
         cache = PagedView(self.cache, *addresses)
-        inputs = {"cache" if "cache" in self.parameters else "past_key_values": cache}
+        inputs = self.settings | {"cache" if "cache" in self.parameters else "past_key_values": cache}
         if "logits_to_keep" in self.parameters:
-            inputs["logits_to_keep"] = max(1, *(chunk.wanted for chunk in chunks))  # type: ignore[assignment]
+            inputs["logits_to_keep"] = max(1, *(chunk.wanted for chunk in chunks))
         logits = self.model(
             input_ids=input_ids,
             position_ids=position_ids,
             attention_mask=mask,
             use_cache=True,
-            return_dict=True,
             **inputs,
         ).logits
         if not self.cache.pools:

@@ -50,8 +50,13 @@ def sample(chunks: list[Chunk], logits: Tensor) -> list[Iterable[int]]:
             groups.setdefault((params.do_sample, params.processors), []).append(number)
     for (do_sample, processors), numbers in groups.items():
         scores = logits if len(numbers) == len(chunks) else logits[[row for n in numbers for row in spans[n]]]
-        for processor in processors:
-            scores = processor(scores.new_empty(len(scores), 0, dtype=torch.long), scores)
+        try:
+            for processor in processors:
+                scores = processor(scores.new_empty(len(scores), 0, dtype=torch.long), scores)
+        except Exception as error:  # It stops only those that asked for it.
+            for number in numbers:
+                chunks[number].sequence.fail(error)
+            continue
         draws = [draw for n in numbers for draw in _draws(chunks[n].sequence, chunks[n].wanted)] if do_sample else None
         tokens, end = _pick(scores, draws), 0
         for number in numbers:
@@ -59,7 +64,9 @@ def sample(chunks: list[Chunk], logits: Tensor) -> list[Iterable[int]]:
     return choices
 
 
-def verify(chunk: Chunk, choices: Iterable[int]) -> tuple[list[int], Reduction | None]:
+def verify(
+    chunk: Chunk, choices: Iterable[int], device: torch.device | str = "cpu"
+) -> tuple[list[int], Reduction | None]:
     """Gives the sequence the confirmed part of its draft and one token more. Returns those, and what they erased."""
     sequence, params = chunk.sequence, chunk.sequence.params
     taken, reduction = [], None
@@ -70,13 +77,13 @@ def verify(chunk: Chunk, choices: Iterable[int]) -> tuple[list[int], Reduction |
             reduction = sequence.append(token)
             taken.append(token)
             if params.criteria and sequence.stop_reason in (None, "budget"):
-                context, scores = _as_batch(sequence.context), tuple(sequence.scores) or None
+                context, scores = _as_batch(sequence.context).to(device), tuple(sequence.scores) or None
                 if any([criterion(context, scores) for criterion in sequence.criteria]):  # noqa: C419 - each must be called
                     sequence.stop_reason = "criteria"
             if token != guess or sequence.stop_reason:
                 break
     except Exception as error:  # A caller's processor or criterion may raise anything. It stops this sequence alone.
-        sequence.stop_reason, sequence.error = "error", error
+        sequence.fail(error)
     if not sequence.stop_reason and time.monotonic() >= params.deadline:
         sequence.stop_reason, sequence.timed_out = "criteria", True
     return taken, reduction
@@ -90,7 +97,7 @@ def _forbid(chunks: list[Chunk], spans: list[range], logits: Tensor) -> None:
         rows += span[: sequence.unmatched_returns(draft)]
         tokens += [sequence.markers.ret] * (len(rows) - len(tokens))
         if (early := sequence.params.min_new_tokens - sequence.generated_tokens) > 0:
-            for end in sequence.params.eos_token_ids:
+            for end in filter(range(logits.shape[1]).__contains__, sequence.params.eos_token_ids):
                 rows += span[:early]
                 tokens += [end] * (len(rows) - len(tokens))
     if rows:

@@ -129,6 +129,9 @@ class Sequence:
             self.stop_reason = "budget"
         return reduction
 
+    def fail(self, error: Exception) -> None:
+        self.stop_reason, self.error = "error", error
+
     def _reduce(self, reduction: Reduction) -> None:
         self._peak = max(self._peak, len(self.context) + 1)
         self.reductions += 1

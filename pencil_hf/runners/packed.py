@@ -1,5 +1,6 @@
 """A runner without padding: all new tokens stand in one row, and a kernel attends over each sequence's own blocks."""
 
+import logging
 from collections.abc import Callable
 from itertools import count
 from typing import Any
@@ -14,6 +15,8 @@ from ..core.runner import ModelRunner
 from ..core.sequence import Chunk
 from .batch import Attention, Batch
 from .lazy_mask import LazyMask
+
+logger = logging.getLogger(__name__)
 
 # From a call's number and shape, and queries, keys and values `[tokens, heads, size]`, to the result in that shape.
 Attend = Callable[[int, Attention, Tensor, Tensor, Tensor], Tensor]
@@ -32,7 +35,7 @@ class PackedRunner(ModelRunner):
     def __init__(self, model: Any, cache: KVCache) -> None:
         super().__init__(model, cache)
         self.is_packed: bool | None = None
-        self.key_heads = KeyHeads(model.config)
+        self.key_heads = KeyHeads(model)
 
     def attention(self, batch: Batch) -> Attend:
         """The kernel for one pass. It writes the new keys and values to the cache, and attends."""
@@ -44,9 +47,10 @@ class PackedRunner(ModelRunner):
         batch = Batch.of(chunks)
         try:
             logits = self.run_batch(batch)
-        except Unsupported as cause:
+        except Exception as cause:  # also a compiler's, or a kernel's that does not build
             if self.is_packed:
-                raise RuntimeError(f"The model changed under a running engine: {cause}. Make a new engine.") from None
+                raise
+            logger.info("The model runs on padded batches: %s.", cause)
             self.is_packed = False
             self.cache.pools.clear()
             return super().run(chunks)
@@ -71,8 +75,7 @@ class PackedRunner(ModelRunner):
                 position_ids=positions[None],
                 attention_mask=mask,
                 use_cache=False,
-                return_dict=True,
-                **keep,
+                **self.settings | keep,
             ).logits[0]
         if not next(fields["calls"]):
             raise Unsupported("it does not attend")
@@ -82,17 +85,18 @@ class PackedRunner(ModelRunner):
 class KeyHeads:
     """With a mask, transformers repeats each key head for its group of query heads. One of each is enough."""
 
-    def __init__(self, config: Any) -> None:
-        self.stated = getattr(config.get_text_config(decoder=True), "num_key_value_heads", None)
+    def __init__(self, model: Any) -> None:
+        groups = {vars(module).get("num_key_value_groups") for module in model.modules()}
+        self.groups = sorted({1, *(group for group in groups if isinstance(group, int) and group)}, reverse=True)
         self.counts: dict[int, int] = {}
 
     def distinct(self, layer: int, key: Tensor, value: Tensor) -> list[Tensor]:
         """Some models group their heads in other ways, so a layer's first keys and values are looked at."""
         heads = key.shape[1]
         if layer not in self.counts:
-            group = heads // self.stated if isinstance(self.stated, int) and heads % self.stated == 0 else 1
-            repeats = all(torch.equal(each[:, ::group].repeat_interleave(group, 1), each) for each in (key, value))
-            self.counts[layer] = heads // group if repeats else heads
+            both = torch.cat([key, value], -1)
+            repeats = (size for size in self.groups if torch.equal(both[:, ::size].repeat_interleave(size, 1), both))
+            self.counts[layer] = heads // next(repeats, 1)
         return [each[:, :: heads // self.counts[layer]] for each in (key, value)]
 
 

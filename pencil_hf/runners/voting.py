@@ -11,7 +11,6 @@ from typing import Any
 import numba
 import numpy as np
 
-from ..core.proposer import MAX_DRAFT, NgramProposer
 from ..core.sequence import Sequence
 
 OWN_ORDERS, SHARED_ORDERS = (1, 2, 3, 4, 6, 12), (2, 4, 6, 10, 16, 32)
@@ -19,6 +18,8 @@ PATTERNS = len(OWN_ORDERS) + len(SHARED_ORDERS) + 8
 COPY, SKIP, VOTERS = PATTERNS, PATTERNS + 1, PATTERNS + 2
 SLOTS, WEIGHT_SETS, LEVELS = 1 << 18, 1 << 10, 8  # A level says how often in a row a voter has been right.
 AHEAD, BEHIND, LONGEST_SKIP = 24, 4096, 12  # How far the copy looks for its place.
+MAX_DRAFT = 48
+TINY_MODEL = 1_000_000  # With fewer parameters, a plain pass is nearly all overhead.
 PROMPT_TOKENS = 8192  # Only the end of a longer prompt is learned.
 ADRIFT = -1  # The copy's streak after a token that it did not foretell.
 LENGTH, PLACE, STREAK, SALT, HEADER = range(5)  # A sequence's state is these numbers, and then its live context.
@@ -29,34 +30,42 @@ MISS = VOTERS  # This column of the weights has the log-odds that no voter is ri
 kernel = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy")
 
 
-class VotingProposer(NgramProposer):
-    """Its tables have a fixed size, and nothing in it reads a clock, so the same requests make the same passes."""
+class VotingProposer:
+    """Drafts for as long as the chance that the whole draft is right repays the tokens' place in the pass.
 
-    def __init__(self) -> None:
-        super().__init__()
+    Its tables have a fixed size, and nothing in it reads a clock, so the same requests make the same passes.
+    """
+
+    def __init__(self, runner: Any) -> None:
+        self.runner = runner
+        is_overhead = runner.device.type != "cpu" or runner.model.num_parameters() < TINY_MODEL
+        self.usual_costs = (128.0 if is_overhead else 32.0), 1.0
+        self.drafted = self.taken = 1.0  # recent averages for one sequence in one pass
         self.table = np.zeros(SLOTS, np.int64)  # `check << 36 | level << 32 | token`, by a pattern's hash
         self.weights = np.zeros((LEVELS + 2 * WEIGHT_SETS, 2 * (VOTERS + 1)), np.float32)
         self.weights[:LEVELS, :VOTERS], self.weights[0, MISS] = 0.1 + 0.1 * np.arange(LEVELS)[:, None], 1.5
         self.states: dict[Sequence, np.ndarray] = {}
         self.salts, self.draft = count(1), np.zeros(MAX_DRAFT, np.int64)
 
-    def propose(self, sequence: Sequence, least_chance: float) -> list[int]:
-        state = self.states.get(sequence)
-        if state is None:
-            state = self.states[sequence] = np.array([0, 0, ADRIFT, next(self.salts)])
+    def propose(self, sequence: Sequence) -> list[int]:
+        if sequence not in self.states:
+            self.states[sequence] = np.array([0, 0, ADRIFT, next(self.salts)])
             self._advance(sequence, sequence.context[:-PROMPT_TOKENS], sequence.context[-PROMPT_TOKENS:], 0, 0.0)
-            state = self.states[sequence]
-        limit = min(sequence.room, MAX_DRAFT)
-        draft = self.draft[
-            : _propose(self.table, self.weights, state, self.draft, limit, least_chance, sequence.markers.ret)
-        ].tolist()
-        ends = sequence.params.eos_token_ids
+        # What a pass, and each sequence in it, costs beyond its tokens, counted in tokens.
+        of_pass, of_sequence = getattr(self.runner, "costs", self.usual_costs)
+        sequences = max(min(len(self.states), self.runner.max_batch_tokens / self.drafted), 1)
+        # A token is worth drafting if its chance, times what a token now costs to generate, exceeds its own cost.
+        least_chance = self.taken / (of_pass / sequences + of_sequence + self.drafted)
+        limit, stop, ends = min(sequence.room, MAX_DRAFT), sequence.markers.ret, sequence.params.eos_token_ids
+        length = _propose(self.table, self.weights, self.states[sequence], self.draft, limit, least_chance, stop)
+        draft = self.draft[:length].tolist()
         return draft if ends.isdisjoint(draft) else draft[: min(map(draft.index, ends.intersection(draft)))]
 
-    def learn(self, sequence: Sequence, before: list[int], taken: list[int]) -> None:
-        is_reduced = taken[-1:] == [sequence.markers.ret]
+    def observe(self, sequence: Sequence, draft: list[int], taken: list[int]) -> None:
+        self.drafted += (len(draft) + 1 - self.drafted) / 64
+        self.taken += (len(taken) - self.taken) / 64
         self._advance(sequence, [], taken, int(self.states[sequence][LENGTH]), RATE)
-        if is_reduced:
+        if taken[-1:] == [sequence.markers.ret]:
             self._advance(sequence, sequence.context[sequence.cached :], [], sequence.cached, 0.0)
 
     def release(self, sequence: Sequence) -> None:

@@ -13,6 +13,7 @@ def runner(request, monkeypatch):
         monkeypatch.setattr(CpuRunner, "_program", lambda self: None)
     if request.param == "plain":
         monkeypatch.setattr(Engine, "make_runner", core.Engine.make_runner)
+        monkeypatch.setattr(Engine, "scheduler_class", Scheduler)
         monkeypatch.setattr(Engine, "make_proposer", core.Engine.make_proposer)
     return request.param
 

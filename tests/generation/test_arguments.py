@@ -91,6 +91,7 @@ def test_the_generation_config_can_turn_the_rule_off_and_on():
         )
     assert torch.equal(model.generate(prompt, pencil=False, use_cache=False, max_new_tokens=12), stock)
     assert torch.equal(model.generate(prompt, hf.GenerationConfig(pencil=False, max_new_tokens=12)), stock)
+    assert model.generate(prompt, hf.GenerationConfig(pencil=False, suppress_tokens=[END])).shape == (1, 26)
     model.generation_config.pencil = False
     assert torch.equal(model.generate(prompt, max_new_tokens=12), stock)
     assert torch.equal(model.generate(prompt, hf.GenerationConfig(pencil=True, max_new_tokens=12)), ours)
@@ -111,6 +112,10 @@ def test_a_bare_tensor_of_unfinished_rows_warns_every_time(model, settings, caus
             model.generate(torch.tensor([[4]]), logits_processor=[Script({(4,): THOUGHT})], **settings)
     assert [cause in str(each.message) for each in caught] == [True] * 3
     assert forced(model, {(4,): THOUGHT}, **settings).finished == [False]
+
+
+def test_an_end_token_inside_a_call_is_no_answer(model):
+    assert forced(model, {(4,): [CALL, 5, END]}).finished == [False]
 
 
 @pytest.mark.filterwarnings("error")

@@ -2,6 +2,7 @@
 
 from random import Random
 
+import peft
 import pytest
 import torch
 import transformers as hf
@@ -94,6 +95,27 @@ def test_a_request_that_fails_harms_no_other(fault):
         run(model, [[4]], do_sample=True, **fault)
 
 
+def test_an_end_token_outside_the_vocabulary_is_never_written():
+    assert run(pencil_model(), [[4]], eos_token_id=99, min_new_tokens=2, max_new_tokens=3).stop_reasons == ["budget"]
+
+
+@pytest.mark.parametrize("settings", [{"head_dim": 64}, {"num_key_value_heads": 4}])
+def test_the_budget_holds_from_the_first_pass(settings, runner):
+    engine = Engine(stock_model("llama", **settings), max_cache_bytes=1 << 20)
+    for prompt, _ in random_requests(40):
+        engine.add_request(prompt, max_new_tokens=2)
+    finish(engine)
+    assert 0 < sum(pool.nbytes for pools in engine.runner.cache.pools.values() for pool in pools) <= 1 << 20
+
+
+def test_an_adapter_added_between_requests_gets_no_dropout():
+    engine = Engine(model := pencil_model("llama").train())
+    peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False, lora_dropout=0.5)).train()
+    first, second = (engine.add_request([4, 5], max_new_tokens=1, output_logits=True) for _ in range(2))
+    finish(engine)
+    torch.testing.assert_close(first.logits, second.logits)
+
+
 @pytest.mark.parametrize("prompt", [[], [16], [-1], [4.0], [[4]], [CALL, SEP, RETURN], [4] * 257])
 def test_a_bad_prompt_is_refused_when_it_is_added(prompt):
     engine = Engine(pencil_model())
@@ -125,6 +147,7 @@ def test_a_context_that_the_cache_cannot_hold_stops_or_is_refused():
     assert (sequence.stop_reason, len(sequence.context)) == ("context", BLOCK_SIZE + 1)
 
 
+@pytest.mark.parametrize("runner", ["compiled", "packed"], indirect=True)
 @pytest.mark.parametrize("length", [1, 2, 65, 300])
 def test_samples_of_one_prompt_read_it_once(length, runner, passes):
     model, prompt = stock_model("llama"), Random(0).choices(range(4, 16), k=length)
@@ -148,7 +171,7 @@ def test_one_long_prompt_among_short_ones_plans_a_small_cache_for_an_8b_model():
         engine.runner.run(engine.scheduler.schedule())
     cache = engine.runner.cache
     assert len(engine.scheduler.running) == 256
-    assert sum(pool.nbytes for pools in cache.pools.values() for pool in pools) == cache.planned_bytes < 4 << 30
+    assert sum(pool.nbytes for pools in cache.pools.values() for pool in pools) < 4 << 30
 
 
 @pytest.mark.parametrize("model_type", ["llama", "lfm2"])

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import sys
 import threading
 
 import peft
@@ -114,7 +115,9 @@ def halved(module, args, output):
     return output / 2 if isinstance(module, torch.nn.Linear) else None
 
 
-@pytest.mark.parametrize("way", ["hook", "global hook", "class", "instance", "attention", "attention by name"])
+@pytest.mark.parametrize(
+    "way", ["hook", "global hook", "class", "instance", "function", "attention", "attention by name"]
+)
 def test_what_a_user_changes_after_a_warm_call_takes_effect(way, monkeypatch, request):
     model = stock_model("llama")
     before = assert_logits_are_fresh(model, SCRIPTS, 1e-4).logits
@@ -129,6 +132,8 @@ def test_what_a_user_changes_after_a_warm_call_takes_effect(way, monkeypatch, re
         request.addfinalizer(torch.nn.modules.module.register_module_forward_hook(halved).remove)
     elif way == "class":
         monkeypatch.setattr(torch.nn.Linear, "forward", lambda self, x: forward(self, x) / 2)
+    elif way == "function":
+        monkeypatch.setattr(sys.modules[type(model).__module__], "rotate_half", lambda x: x)
     elif way == "instance":
         layer.forward = lambda x: forward(layer, x) / 2
     else:
@@ -136,7 +141,7 @@ def test_what_a_user_changes_after_a_warm_call_takes_effect(way, monkeypatch, re
         monkeypatch.setitem(hf.AttentionInterface._global_mapping, name, centred)
         monkeypatch.setitem(hf.AttentionMaskInterface._global_mapping, name, hf.AttentionMaskInterface()["sdpa"])
         model.set_attn_implementation(name)
-    assert not torch.allclose(assert_logits_are_fresh(model, SCRIPTS, 1e-4).logits[0], before[0])
+    assert not torch.allclose(assert_logits_are_fresh(model, SCRIPTS, 1e-4).logits[2], before[2])
 
 
 def test_a_hook_added_between_two_steps_sees_every_later_pass():
@@ -156,6 +161,35 @@ def test_an_adapter_that_is_turned_off_stops_acting():
     adapted = assert_logits_are_fresh(model, SCRIPTS, 1e-4).logits
     with model.disable_adapter():
         assert not torch.allclose(assert_logits_are_fresh(model, SCRIPTS, 1e-4).logits[0], adapted[0])
+
+
+def test_an_adapter_that_is_merged_acts_once():
+    config = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)
+    model = peft.get_peft_model(stock_model("llama"), config).eval()
+    for change in (model.merge_adapter, model.unmerge_adapter, lambda: None):
+        assert_logits_are_fresh(model, SCRIPTS, 1e-4)
+        change()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float64])
+def test_the_default_dtype_does_not_matter(dtype, request):
+    model = stock_model("llama")
+    expected = run(model, [[4, 5]], max_new_tokens=9, output_logits=True).logits
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+    torch.set_default_dtype(dtype)
+    torch.testing.assert_close(run(model, [[4, 5]], max_new_tokens=9, output_logits=True).logits, expected)
+
+
+def test_a_model_whose_config_asks_for_router_logits_generates(runner):
+    assert_logits_are_fresh(stock_model("mixtral", output_router_logits=True), SCRIPTS, 1e-4)
+
+
+def test_a_compiled_model_generates_and_trains():
+    model, ids = stock_model("llama", num_hidden_layers=1), torch.tensor([[4, *SCRIPTS[4,]]])
+    expected, trace = model(ids).logits, run(model, [[4, 5]], max_new_tokens=3).traces
+    model.forward = torch.compile(model.forward, backend="eager")
+    torch.testing.assert_close(model(ids).logits, expected)
+    assert run(model, [[4, 5]], max_new_tokens=3).traces == trace
 
 
 def test_adaption_prompts_take_effect():

@@ -108,9 +108,8 @@ def test_dpo_trainer_scores_by_the_rule_and_so_does_its_reference(model, stock, 
     good, bad = rows[1], rows[1] | {"completion": rows[0]["completion"]}
     data = Dataset.from_list([{"prompt": good["prompt"], "chosen": good["completion"], "rejected": bad["completion"]}])
     args = trl.DPOConfig(tmp_path, precompute_ref_log_probs=precompute, **QUIET)
-    scores = trl.DPOTrainer(
-        model, args=args, train_dataset=data, eval_dataset=data, processing_class=tokenizer
-    ).evaluate()
+    subclass = type("Weighted", (trl.DPOTrainer,), {})  # as users write them
+    scores = subclass(model, args=args, train_dataset=data, eval_dataset=data, processing_class=tokenizer).evaluate()
     expected = [log_probability(stock, example) for example in examples([good, bad], tokenizer)]
     assert [scores["eval_logps/chosen"], scores["eval_logps/rejected"]] == pytest.approx(expected, abs=1e-3)
     assert [scores["eval_rewards/chosen"], scores["eval_rewards/rejected"]] == pytest.approx([0, 0], abs=1e-4)

@@ -1,5 +1,6 @@
 """An enabled model is a causal LM over unreduced sequences."""
 
+import copy
 import subprocess
 import sys
 from random import Random
@@ -98,6 +99,8 @@ def test_prompt_tuning_follows_the_rule_and_prefix_tuning_is_refused():
     settings, ids = {"task_type": "CAUSAL_LM", "num_virtual_tokens": 2}, torch.tensor(ROWS[:1])
     tuned = peft.get_peft_model(pencil_model("llama"), peft.PromptTuningConfig(**settings)).double()
     context = torch.tensor([reduced(ROWS[0], MARKERS)])
+    embeddings = tuned.get_input_embeddings()(ids) * (1 + 1e-6)
+    torch.testing.assert_close(tuned(inputs_embeds=embeddings).logits, tuned(ids).logits, atol=1e-3, rtol=0)
     torch.testing.assert_close(tuned(ids).logits[0, -1], tuned(context).logits[0, -1])
     with pytest.raises(NotImplementedError, match="prefix tuning"):
         peft.get_peft_model(pencil_model("llama"), peft.PrefixTuningConfig(**settings)).train()(ids)
@@ -158,11 +161,26 @@ def test_other_architectures_generate_and_train_as_the_oracle_does(model_type):
 LONG_ROPE = {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "original_max_position_embeddings": 12}
 
 
-@pytest.mark.parametrize("rope", [{"rope_type": "longrope", **LONG_ROPE}, {"rope_type": "dynamic"}])
-def test_rope_that_changes_with_the_length(rope):
-    settings = {"rope_parameters": {"rope_theta": 1e4, "factor": 4.0, **rope}, "max_position_embeddings": 48}
+@pytest.mark.parametrize(
+    ("rope", "positions"), [({"rope_type": "longrope", **LONG_ROPE}, 48), ({"rope_type": "dynamic"}, 12)]
+)
+def test_rope_that_changes_with_the_length(rope, positions):
+    settings = {"rope_parameters": {"rope_theta": 1e4, "factor": 4.0, **rope}, "max_position_embeddings": positions}
     model, stock = stock_model("llama", **settings), stock_model("llama", **settings)
     disable_pencil(stock)
+    # Dynamic RoPE remembers its longest pass, so the oracle gets a new one for each.
+    rotary = copy.deepcopy(stock.model.rotary_emb)
+    stock.register_forward_pre_hook(lambda *_: setattr(stock.model, "rotary_emb", copy.deepcopy(rotary)))
     trace = [CALL, 5, 6, CALL, *[7, 8] * 6, SEP, 9, RETURN, *[5] * 9, CALL, SEP, 4, RETURN, SEP, 6, RETURN, 7, END]
-    assert_equals_oracle(model, stock, [[4, *trace], ROWS[1]], tolerance=1e-4)
     assert_logits_are_fresh(model, {(4,): trace, (5,) * 13: trace, (6,) * 12: trace}, 1e-4, stock)
+    assert_equals_oracle(model, stock, [[4, *trace], ROWS[1]], tolerance=1e-4)
+
+
+@pytest.mark.parametrize("model_type", ["lfm2", "mamba"])
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_long_contexts_go_on_from_snapshots_or_afresh(model_type, is_saved):
+    model = stock_model(model_type, **{"layer_types": ["conv", "full_attention"]} if model_type == "lfm2" else {})
+    if is_saved:
+        attach(model)
+    rng = Random(0)
+    assert_logits_are_fresh(model, {tuple(rng.choices(range(4, 16), k=90)): random_trace(rng, 40)}, 1e-4, every=3)

@@ -1,11 +1,13 @@
 """When a compiled pass may stand in for a model's `forward`: while only stock code would run, on the same objects."""
 
+import sys
 from itertools import chain
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.nn.modules import module as torch_module
 from torch.utils.hooks import RemovableHandle
 
@@ -23,9 +25,11 @@ class Guard:
         hooks = [*GLOBAL_HOOKS, *(each for m in modules for each in (m._forward_pre_hooks, m._forward_hooks))]
         attributes = [vars(model.config), *map(vars, modules)]
         # Children, weights, and settings such as an adapter's scale.
-        nested = [value for each in attributes for value in each.values() if isinstance(value, dict | list) and value]
-        self.watched = [*attributes, *hooks, *nested]
+        nested = [value for each in attributes for value in each.values() if isinstance(value, dict | list | set)]
         self.classes: list[Any] = list(set(map(type, modules)))
+        # The classes' methods, and the functions that those call.
+        sources = {sys.modules.get(cls.__module__, functional) for cls in self.classes} | {functional}
+        self.watched: list[Any] = [*attributes, *GLOBAL_HOOKS, *nested, *map(vars, [*self.classes, *sources])]
         self.tensors = [*model.parameters(), *model.buffers()]
         self.copies, self.state = [each.copy() for each in self.watched], self._state()
         self.glimpse = self._glimpse()

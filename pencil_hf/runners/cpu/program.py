@@ -49,7 +49,7 @@ class Workspace:
 
     def __init__(self, program: Program, capacity: int) -> None:
         self.program, self.capacity = program, capacity
-        self.memory = torch.empty(capacity * program.token_bytes // 4)
+        self.memory = torch.empty(capacity * program.token_bytes // 4, dtype=torch.float32, device="cpu")
         self.steps = program.steps.copy()
         for name, (is_register, starts) in program.places.items():
             self.steps[name] += is_register * (self.memory.data_ptr() + starts * capacity)

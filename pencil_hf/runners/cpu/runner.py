@@ -22,7 +22,8 @@ from .tracing import trace
 logger = logging.getLogger(__name__)
 
 SMALL_MODEL_BYTES = 8 << 20
-FORWARD_COST = 48.0  # of a pass that is not compiled, in tokens
+# Of a pass and of a sequence, in tokens. A large model reads a pass's first tokens while it waits for its weights.
+SMALL_COSTS, LARGE_COSTS, FORWARD_COSTS = (12.0, 4.0), (40.0, 0.5), (48.0, 1.0)
 # How far a program's logits may be from the model's own on the trial, relative to their size.
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.1}
 
@@ -42,19 +43,20 @@ class CpuRunner(PackedRunner):
 
     max_batch_tokens = 384
     max_prefill_tokens = 256
-    sequence_cost = 0.5
+    costs = FORWARD_COSTS
 
     def __init__(self, model: Any, cache: KVCache) -> None:
         self.compiled = vars(model).setdefault("pencil_compiled", Compiled())
         self.workspace: Workspace | None = None
         self.layers, self.layers_hold = np.zeros(0, op.LAYER), 0
         super().__init__(model, cache)
-        self.program_cost = 40.0  # A large model waits for its weights, and reads the first tokens of a pass meanwhile.
+        self.program_costs = LARGE_COSTS
         if sum(weight.nbytes for weight in model.parameters()) < SMALL_MODEL_BYTES:
-            # A few sequences at a time keep their keys in the processor's cache, and Python's share counts.
-            self.max_batch_tokens, self.passes_per_turn, self.program_cost, self.sequence_cost = 48, 64, 12.0, 4.0
+            # A few sequences at a time keep their keys in the processor's cache.
+            self.max_batch_tokens, self.passes_per_turn, self.program_costs = 48, 64, SMALL_COSTS
 
     def refresh(self) -> None:
+        super().refresh()
         if self.is_packed is not False and (program := self._program()):
             program.refresh()
 
@@ -64,9 +66,9 @@ class CpuRunner(PackedRunner):
         if program and guard and not guard.still_holds():
             program = self._program()
         if self.is_packed is False or not program:
-            self.pass_cost = FORWARD_COST
+            self.costs = FORWARD_COSTS
             return super().run(chunks)
-        self.pass_cost, self.is_packed = self.program_cost, True
+        self.costs, self.is_packed = self.program_costs, True
         return self._run_program(program, Batch.of(chunks))
 
     def attention(self, batch: Batch) -> Attend:
@@ -86,7 +88,7 @@ class CpuRunner(PackedRunner):
     def _layer(self, index: int, shape: Attention) -> tuple[Any, ...]:
         padded = -(-shape.value_size // LANES) * LANES
         blocks = (shape.key_heads, shape.key_size, BLOCK_SIZE), (shape.key_heads, BLOCK_SIZE, padded)
-        keys, values = self.cache.layer(index, blocks, torch.empty(0, dtype=self.dtype))
+        keys, values = self.cache.layer(index, blocks, torch.empty(0, dtype=self.dtype, device="cpu"))
         return (
             keys.data_ptr(),
             values.data_ptr(),
@@ -110,7 +112,6 @@ class CpuRunner(PackedRunner):
     def _program(self) -> Program | None:
         compiled = self.compiled
         if compiled.guard is None or not compiled.guard.holds():
-            self.modules = list(self.model.modules())
             compiled.program = self._compile() if Guard(self.model).is_stock else None
             compiled.guard = Guard(self.model)  # A model may set attributes on its first pass.
         return compiled.program
@@ -129,7 +130,7 @@ class CpuRunner(PackedRunner):
             logits = torch.cat([self._run_program(program, each).clone() for each in batches])
             if not (logits - expected).norm() <= TOLERANCE[self.dtype] * expected.norm():
                 raise Unsupported("its program gives other logits")
-        except Unsupported as cause:
+        except Exception as cause:  # whatever it was, `forward` can still run the model
             logger.info("The model is not compiled: %s.", cause)
             return None
         finally:

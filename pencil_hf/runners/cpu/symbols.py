@@ -59,7 +59,7 @@ class Graph:
 
     def number(self, value: float) -> "Symbol":
         if value not in self._numbers:
-            self._numbers[value] = self.constant(torch.tensor(value, dtype=torch.float32))
+            self._numbers[value] = self.constant(torch.tensor(value, dtype=torch.float32, device="cpu"))
         return self._numbers[value]
 
     def emit(

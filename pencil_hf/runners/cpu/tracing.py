@@ -50,7 +50,11 @@ class Trace(NamedTuple):
 @torch.inference_mode(False)
 @torch.no_grad()
 def trace(runner: PackedRunner) -> Trace:
-    tracer, ids, positions = _Tracer(runner.model), torch.arange(TOKENS), torch.arange(TOKENS)
+    tracer, ids, positions = (
+        _Tracer(runner.model),
+        torch.arange(TOKENS, device="cpu"),
+        torch.arange(TOKENS, device="cpu"),
+    )
     for tensor in (ids, positions):
         tracer.bind(tensor, tracer.graph.rows(tracer.graph.register(1), 1))
     with tracer:
