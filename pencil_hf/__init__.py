@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from .core.rule import reduce
     from .hf.cache import PencilCache
     from .hf.enable import enable_pencil
+    from .hf.grpo import PencilGRPOTrainer
     from .hf.hub import describe_model
     from .hf.loading import PencilGenerationMixin, disable_pencil
     from .hf.logits import PencilLogitsProcessor
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
     from .traces.tokenizing import tokenize_traces
     from .traces.trace import Trace
     from .training.collator import PencilCollator
-    from .training.grpo import PencilGRPOTrainer
     from .training.lora import marker_rows
     from .training.rewards import ShortContextReward
     from .training.small_model import muon, small_gpt2
@@ -37,7 +37,7 @@ _MODULES = {
     "ModelSummarizer": ".traces.summarizers",
     "PencilCache": ".hf.cache",
     "PencilCollator": ".training.collator",
-    "PencilGRPOTrainer": ".training.grpo",
+    "PencilGRPOTrainer": ".hf.grpo",
     "PencilGenerationMixin": ".hf.loading",
     "PencilLogitsProcessor": ".hf.logits",
     "ShortContextReward": ".training.rewards",

@@ -98,7 +98,7 @@ def _add_model_tags(model: Any, classes: tuple[Any, Any], /, tags: Any) -> None:
             if getattr(reference.config, "pencil", None) != model.config.pencil:
                 raise ValueError(
                     "The reference model lacks this model's PENCIL markers. Save the enabled model and load it from "
-                    "there, or pass ref_model=copy.deepcopy(model)."
+                    "there, or if the trainer takes one, pass ref_model=copy.deepcopy(model)."
                 )
             attach(reference, *classes)
     type(model).add_model_tags(model, tags)

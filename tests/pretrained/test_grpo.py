@@ -18,7 +18,7 @@ from tiny_text import CHAT_TEMPLATE, chat_tokenizer, enabled
 
 from pencil_hf import disable_pencil, enable_pencil, marker_rows, word_tokenizer
 from pencil_hf.core import sampler
-from pencil_hf.training.grpo import PencilGRPOTrainer
+from pencil_hf.hf.grpo import PencilGRPOTrainer
 from pencil_hf.training.rewards import ShortContextReward
 
 MARKERS = CALL, SEP, RETURN = 3, 4, 5

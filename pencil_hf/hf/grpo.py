@@ -11,14 +11,13 @@ from trl import GRPOConfig, GRPOTrainer
 from trl.chat_template_utils import parse_response
 
 from ..core.architecture import unwrap
-from ..core.attach import attach, is_attached
-from ..core.markers import escape
+from ..core.attach import is_attached
 from ..core.rule import Markers
 from ..core.sequence import SamplingParams, Sequence
 from ..core.settings import read_settings
 from ..runners.engine import Engine
-from .attention import PackedRule
-from .lora import AdapterCheck
+from ..traces.chat import chat_prompt_ids
+from .loading import attach_rule
 
 COUNTS = ("peak_context", "generated_tokens", "reductions")
 # These only take tokens away, and TRL can normalise over those that were left.
@@ -47,8 +46,7 @@ class PencilGRPOTrainer(GRPOTrainer):
             if is_given:
                 raise NotImplementedError(f"PencilGRPOTrainer does not support {cause}.")
         if not is_attached(model := unwrap(self.model)):
-            attach(model, Engine, PackedRule)
-            model.pencil_hooks.append(model.base_model.register_forward_pre_hook(AdapterCheck(model)))
+            attach_rule(model)
             model.add_model_tags(self._tag_names)  # enables the reference model
         # A saved model lists [RETURN] among its end tokens, to stop whoever loads it without the rule.
         ret = Markers.from_config(model.config).ret
@@ -78,13 +76,14 @@ class PencilGRPOTrainer(GRPOTrainer):
         raise NotImplementedError(f"Tokens cannot be scored under the distribution that sampled them with {cause}.")
 
     def _tokenize_prompts(self, prompts: list[Any]) -> Any:
-        if not isinstance(prompts[0], str):
-            prompts = [[_escaped(message, self._tokenizer) for message in prompt] for prompt in prompts]
-        return super()._tokenize_prompts(prompts)
+        """A conversation gets the ids that fine-tuning and the server give it. They refuse images."""
+        if isinstance(prompts[0], str):
+            return super()._tokenize_prompts(prompts)
+        return [chat_prompt_ids(self._tokenizer, prompt, **self.chat_template_kwargs) for prompt in prompts], None
 
     def _generate_single_turn(self, prompt_ids: list[list[int]], images: Any, num_generations: int) -> tuple[Any, ...]:
         """The traces, no log-probabilities, and under top-k each token's candidates."""
-        if images is not None:
+        if images is not None:  # from a column of their own
             raise NotImplementedError("PencilGRPOTrainer does not support images: the engine reads token ids only.")
         # A new engine each time, so that its cache is free during the backward pass.
         engine, params = Engine(self.model), self._sampling_params()
@@ -133,16 +132,6 @@ def _score_right_padded(model: Any, **inputs: Any) -> Any:
     for name in {"log_probs", "entropy"} & output.keys():  # each has a value for every token but the first
         output[name] = output[name].new_zeros(mask.shape).scatter(1, columns[:, 1:], output[name])[:, 1:]
     return output
-
-
-def _escaped(message: dict[str, Any], tokenizer: Any) -> dict[str, Any]:
-    """Markers count only where the assistant wrote them."""
-    if message["role"] == "assistant" or not (content := message.get("content")):
-        return message
-    if isinstance(content, str):
-        return message | {"content": escape(content, tokenizer)}
-    parts = [part | {"text": escape(part["text"], tokenizer)} if part.get("text") else part for part in content]
-    return message | {"content": parts}
 
 
 def _disable_dropout(model: torch.nn.Module) -> None:
