@@ -4,9 +4,9 @@ import asyncio
 import json
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -14,6 +14,7 @@ from typing import Annotated, Any
 
 import aiohttp
 import numpy as np
+import psutil
 import torch
 import transformers
 import typer
@@ -25,11 +26,10 @@ from pencil_hf.runners.remote.engine import RemoteEngine
 from pencil_hf.serving.conversion import write_gguf
 from pencil_hf.solving import Solver
 
-from .servers import llama_server, pencil_serve
+from .servers import Running, llama_server, pencil_serve
 from .soak import Case, soak_server
 
 app = typer.Typer(add_completion=False)
-LlamaProgram = Annotated[Path | None, typer.Option("--llama-server", exists=True, help="The program.")]
 
 
 @dataclass
@@ -45,9 +45,8 @@ class Timing:
 
 @dataclass(frozen=True)
 class LlamaSettings:
-    replicas: int = 1
-    slots: int = 8
-    weights: str = "f32"
+    slots: int = 2
+    weights: str = "bf16"
     flash_attention: str = "off"
     drafts: tuple[Any, ...] = ()
 
@@ -57,26 +56,27 @@ def _ngram_mod(match: int, least: int, most: int) -> tuple[Any, ...]:
     return "--spec-type", "ngram-mod", *sizes
 
 
+def _ngram_simple(match: int, length: int) -> tuple[Any, ...]:
+    return "--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", match, "--spec-ngram-simple-size-m", length
+
+
 LLAMA_CHANGES: list[dict[str, Any]] = [
-    {"replicas": 2},
+    *({"drafts": _ngram_simple(*sizes)} for sizes in ((3, 4), (2, 3), (3, 8), (5, 8))),
+    *({"drafts": _ngram_mod(*sizes)} for sizes in ((6, 1, 4), (24, 4, 16))),
+    *({"slots": slots} for slots in (1, 4)),
     {"flash_attention": "on"},
-    *({"drafts": _ngram_mod(*sizes)} for sizes in ((24, 48, 64), (12, 1, 8), (6, 1, 4))),
-    *({"slots": slots} for slots in (1, 2, 4, 16, 32)),
-    *({"weights": weights} for weights in ("bf16", "f16")),
-    {"flash_attention": "off"},
-    {"flash_attention": "on"},
+    *({"weights": weights} for weights in ("f32", "f16")),
 ]
 
 
 @app.command()
 def speed(
-    llama: LlamaProgram = None,
     clients: Annotated[int, typer.Option(min=1)] = 32,
     size: int = 10,
     count: Annotated[int, typer.Option(min=1, help="Problems in a round. No round repeats another's.")] = 128,
     rounds: Annotated[int, typer.Option(min=1)] = 3,
 ) -> None:
-    """Generated tokens a second through the server, beside batched `generate` and llama-server on the same problems."""
+    """Generated tokens a second through the server, beside batched `generate` on the same problems."""
     transformers.logging.disable_progress_bar()
     solver = Solver.load("sat", "cpu")
     prompts = sat_prompts(solver, size, count * 2 * rounds + clients)
@@ -96,17 +96,37 @@ def speed(
     report("generate", references, references, threads=torch.get_num_threads())
     report("pencil serve", served, references)
     report("pencil serve, streaming", *reversed(list(zip(*pairs[True], strict=True))))
-    if llama:
-        with TemporaryDirectory() as folder:
-            settings = tune_llama(solver, llama, Path(folder), warm_up, clients)
-            with llama_engine(solver, llama, Path(folder), settings) as engine:
-                time_engine(engine, warm_up, clients, 300)
-                timing = time_engine(engine, sets[0], clients)
-        report("llama-server", [timing], references[:1], server_over_it=served[0].rate / timing.rate, **vars(settings))
 
 
 @app.command()
-def soak(llama: LlamaProgram = None, requests: Annotated[int, typer.Option(min=1)] = 5000, clients: int = 32) -> None:
+def llama(
+    program: Annotated[Path, typer.Option("--llama-server", exists=True, help="The program.")],
+    cores: Annotated[int, typer.Option(min=1, help="Each gets a server of its own, with one thread.")] = 2,
+    clients: Annotated[int, typer.Option(min=1)] = 32,
+    size: int = 10,
+    count: Annotated[int, typer.Option(min=1)] = 64,
+) -> None:
+    """llama-server under the rule, tuned. Its ceiling counts only its own CPU time, as if driving it cost nothing."""
+    transformers.logging.disable_progress_bar()
+    solver, best, ceilings = Solver.load("sat", "cpu"), LlamaSettings(), {}
+    prompts = sat_prompts(solver, size, count + 4 * cores)
+    with TemporaryDirectory() as folder:
+        run = partial(time_llama, solver, program, Path(folder), cores, clients)
+        for change in [{}, *LLAMA_CHANGES]:  # one at a time, on whole runs of other problems
+            settings = replace(best, **change)
+            ceilings[settings] = run(settings, prompts[count:])[1]
+            print(f"{ceilings[settings]:,.0f} tokens a second with {settings}", file=sys.stderr)
+            best = max(ceilings, key=ceilings.__getitem__)
+        timing, ceiling = run(best, prompts[:count])
+    report("llama-server", [timing], [time_generate(solver, prompts[:count])], ceiling=round(ceiling), **vars(best))
+
+
+@app.command()
+def soak(
+    program: Annotated[Path | None, typer.Option("--llama-server", exists=True, help="The program.")] = None,
+    requests: Annotated[int, typer.Option(min=5)] = 5000,
+    clients: Annotated[int, typer.Option(min=1)] = 32,
+) -> None:
     """Good, bad and abandoned requests. With llama-server they go to two replicas, of which one is killed midway."""
     transformers.logging.disable_progress_bar()
     solver = Solver.load("sat", "cpu")
@@ -118,13 +138,13 @@ def soak(llama: LlamaProgram = None, requests: Annotated[int, typer.Option(min=1
     ]
     with ExitStack() as stack:
         replicas = []
-        if llama:
+        if program:
             path = Path(stack.enter_context(TemporaryDirectory()), "sat.gguf")
             write_gguf(solver.model, path, "f32", solver.tokenizer)
             options = solver.model.config.max_position_embeddings, 4, "-t", 1, "--cache-ram", 0
-            replicas = [stack.enter_context(llama_server(llama, path, *options)) for _ in range(2)]
+            replicas = [stack.enter_context(llama_server(program, path, *options)) for _ in range(2)]
         server = stack.enter_context(pencil_serve("sat", *(f"--engine={replica.url}" for replica in replicas)))
-        result = asyncio.run(soak_server(server.url, cases, requests, clients, replicas[0].kill if llama else None))
+        result = asyncio.run(soak_server(server.url, cases, requests, clients, replicas[0].kill if program else None))
     print(json.dumps(result))
     raise typer.Exit(0 if result["passed"] else 1)
 
@@ -166,9 +186,9 @@ async def time_server(url: str, prompts: list[list[int]], clients: int, stream: 
         return replace(timing, seconds=time.perf_counter() - start)
 
 
-def time_engine(engine: RemoteEngine, prompts: list[list[int]], clients: int, budget: int | None = None) -> Timing:
+def time_engine(engine: RemoteEngine, prompts: list[list[int]], clients: int) -> Timing:
     """The same clients, but straight on the remote engine, so that llama-server pays for no server in front of it."""
-    params = read_settings(engine.model, {"max_new_tokens": budget}, 1)[0]
+    params = read_settings(engine.model, {}, 1)[0]
     sent, latencies, start = {}, [], time.perf_counter()
     while len(latencies) < len(prompts):
         for prompt in prompts[len(sent) : len(latencies) + clients]:
@@ -181,30 +201,24 @@ def time_engine(engine: RemoteEngine, prompts: list[list[int]], clients: int, bu
     return Timing(time.perf_counter() - start, [sequence.generated_tokens for sequence in sent], latencies)
 
 
-@contextmanager
-def llama_engine(solver: Solver, program: Path, folder: Path, settings: LlamaSettings) -> Iterator[RemoteEngine]:
+def time_llama(
+    solver: Solver, program: Path, folder: Path, cores: int, clients: int, settings: LlamaSettings, prompts: Any
+) -> tuple[Timing, float]:
+    """Also returns the tokens a second if the servers had had their cores to themselves, and never been idle."""
     if not (path := folder / f"{settings.weights}.gguf").exists():
         write_gguf(solver.model, path, settings.weights, solver.tokenizer)
-    threads = max(torch.get_num_threads() // settings.replicas, 1)
-    options = "-t", threads, "-fa", settings.flash_attention, "--cache-ram", 0, "-lv", 1, *settings.drafts
+    options = "-t", 1, "-fa", settings.flash_attention, "--cache-ram", 0, "-lv", 1, *settings.drafts
     sizes = solver.model.config.max_position_embeddings, settings.slots
     with ExitStack() as stack:
-        urls = [
-            stack.enter_context(llama_server(program, path, *sizes, *options)).url for _ in range(settings.replicas)
-        ]
-        yield stack.enter_context(RemoteEngine(solver.model, solver.tokenizer, urls))
+        servers = [stack.enter_context(llama_server(program, path, *sizes, *options)) for _ in range(cores)]
+        engine = stack.enter_context(RemoteEngine(solver.model, solver.tokenizer, [each.url for each in servers]))
+        before = _cpu_seconds(servers)
+        timing = time_engine(engine, prompts, clients)
+        return timing, cores * sum(timing.tokens) / (_cpu_seconds(servers) - before)
 
 
-def tune_llama(solver: Solver, program: Path, folder: Path, prompts: list[list[int]], clients: int) -> LlamaSettings:
-    """Changes one setting at a time, and keeps what is quicker on the first thousand tokens of other problems."""
-    best, rates = LlamaSettings(), {}
-    for change in [{}, *LLAMA_CHANGES]:
-        if (settings := replace(best, **change)) not in rates:
-            with llama_engine(solver, program, folder, settings) as engine:
-                rates[settings] = time_engine(engine, prompts, clients, 1000).rate
-            print(f"{rates[settings]:,.0f} tokens a second with {settings}", file=sys.stderr)
-            best = max(rates, key=rates.__getitem__)
-    return best
+def _cpu_seconds(servers: list[Running]) -> float:
+    return sum(sum(psutil.Process(server.process.pid).cpu_times()[:2]) for server in servers)
 
 
 def report(name: str, timings: Any, references: Any, **more: Any) -> None:

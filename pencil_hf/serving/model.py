@@ -11,7 +11,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from ..bundled import _folders, _is_hub_name, load_model
-from ..core.rule import Markers
+from ..core.rule import Markers, reduce
 from ..core.sequence import SamplingParams
 from ..core.settings import read_settings
 from ..hf.enable import enable_pencil
@@ -73,11 +73,14 @@ class ServedModel:
             for prompt in prompts:
                 if not 0 < len(prompt) <= self.max_context:
                     raise ValueError(f"it has {len(prompt):,} tokens, and the model reads 1 to {self.max_context:,}")
+            # Once, because each choice reads its prompt again, and searches it for each [RETURN] that is left.
+            contexts = [reduce(prompt, self.text.markers) for prompt in prompts]
+            _check_markers(request.n * sum(context.count(self.text.markers.ret) for context in contexts))
         except ValueError as error:
             raise ApiError(400, f"The prompt is refused: {error}.", "messages" if is_chat else "prompt") from None
         stop = self.model.generation_config.stop_strings if request.stop is None else request.stop
         return Plan(
-            prompts=[prompt for prompt in prompts for _ in range(request.n)],
+            prompts=[context for context in contexts for _ in range(request.n)],
             prompt_tokens=sum(map(len, prompts)),
             params=replace(self._params(is_chat, **self._sampling(request)), max_new_tokens=budget),
             stop=[stop] if isinstance(stop, str) else list(stop or ()),

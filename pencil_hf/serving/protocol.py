@@ -77,6 +77,8 @@ class Generation(Strict):
         if not isinstance(fields, dict):
             raise ApiError(400, "The body must be a JSON object.")
         fields = {name: value for name, value in fields.items() if not _asks_for_nothing(name, value)}
+        # To JSON, 500.0 is 500.
+        fields |= {name: int(value) for name, value in fields.items() if type(value) is float and value.is_integer()}
         if unknown := next((name for name in fields if name not in cls.model_fields), None):
             raise ApiError(400, f"The field {unknown!r} is not supported.", unknown)
         try:

@@ -1,6 +1,7 @@
 """The same replies through all three engines, by the official client."""
 
 import os
+import signal
 import time
 from collections import Counter
 
@@ -158,6 +159,16 @@ def test_eval_gives_the_same_result_on_a_remote_engine(kind, urls, monkeypatch):
     monkeypatch.delattr("pencil_hf.core.engine.Engine.step")
     remote = CliRunner().invoke(app, [*command, "--engine", url])
     assert (remote.exit_code, remote.stdout) == (0, local.stdout) and '"accuracy": 1.0' in local.stdout
+
+
+def test_a_run_moves_on_when_its_replica_hangs(start_llama, urls, models, sat_prompts, generate, monkeypatch):
+    with start_llama("sat") as hung, RemoteEngine(*models("sat"), [hung.url, urls("llama", "sat")]) as engine:
+        monkeypatch.setattr("pencil_hf.runners.remote.replica.HEALTH_TIMEOUT", 1)
+        hung.process.send_signal(signal.SIGSTOP)
+        run = engine.add_request(sat_prompts[0], output_trace=True)
+        while engine.has_unfinished_requests():
+            engine.step()
+        assert run.trace == generate("sat", sat_prompts[0]).traces[0] and not engine.replicas[0].is_up
 
 
 def test_a_run_moves_on_when_its_replica_dies(start_llama, models, sat_prompts, generate):

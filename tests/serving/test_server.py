@@ -73,6 +73,7 @@ def content(response):
         (COMPLETIONS, {"prompt": [[1], [10**30]]}, 400, "token ids"),
         (COMPLETIONS, {"prompt": [1] * 257}, 400, "1 to 256"),
         (COMPLETIONS, {"prompt": "[RETURN]" * 9000}, 400, "markers"),
+        (COMPLETIONS, {"prompt": "[RETURN]" * 100, "n": 100}, 400, "markers"),
         (COMPLETIONS, {"prompt": "[CALL][SEP][RETURN]"}, 400, "once reduced"),
         (COMPLETIONS, {"prompt": ["a", "b"], "n": 100}, 400, "128 choices"),
         (COMPLETIONS, {"prompt": "a", "max_tokens": 1_000_001}, 400, "1,000,000"),
@@ -101,7 +102,7 @@ def test_a_bad_request_gets_its_cause(path, body, status, cause, servers):
 
 
 def test_fields_that_ask_for_nothing_and_a_byte_order_mark_are_taken(servers):
-    body = {**ASK, "frequency_penalty": 0.0, "logprobs": False, "tools": None, "n": 1, "user": "u", "temperature": 0}
+    body = {**ASK, "frequency_penalty": 0.0, "logprobs": False, "tools": None, "n": 1.0, "user": "u", "temperature": 0}
     response = servers("embedded", "chat").http.post(CHAT, content=json.dumps(body).encode("utf-8-sig"))
     assert content(response) == "So é4; 5 ✓"
 
