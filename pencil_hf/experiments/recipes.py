@@ -89,12 +89,12 @@ RECIPES = {
         seed=1,
     ),
     "sat-wide": _further("sat", "runs/sat-polish", 20, steps=2_000, learning_rate=1e-3, context=3072, seed=2),
-    "sat-final": _further("sat", "runs/sat-wide", 20, steps=2_000, learning_rate=5e-4, context=3072, search=60, seed=3),
+    "sat-final": _further("sat", "runs/sat-wide", 20, steps=1_600, learning_rate=4e-4, context=3072, search=25, seed=3),
     # SAT and QBF share their words and most of their steps.
     "qbf": Recipe(
         "qbf", steps=4_000, min_size=1, max_size=12, ramp=0, varied=0.7, learning_rate=1.2e-3, start_from="sat"
     ),
-    "qbf-final": _further("qbf", "runs/qbf", 12, steps=3_000, learning_rate=8e-4, search=30, seed=2),
+    "qbf-final": _further("qbf", "runs/qbf", 12, steps=2_000, learning_rate=8e-4, search=20, seed=2),
     "puzzle": Recipe("puzzle", steps=10_000, min_size=1, max_size=5, ramp=0.15, varied=0.6),
     "puzzle-polish": Recipe(
         "puzzle",
@@ -111,7 +111,7 @@ RECIPES = {
     ),
     "puzzle-wide": _further("puzzle", "runs/puzzle-polish", 6, steps=4_000, learning_rate=2e-3, context=4096, seed=2),
     "puzzle-final": _further(
-        "puzzle", "runs/puzzle-wide", 6, steps=4_500, rows=4, learning_rate=8e-4, context=4096, search=40, seed=3
+        "puzzle", "runs/puzzle-wide", 6, steps=2_000, learning_rate=6e-4, context=4096, search=25, seed=3
     ),
     "qbf-paper-trace": Recipe("qbf", steps=6000, style="paper", varied=0, layers=4, window=768, context=1024, ramp=0.5),
     "sat-paper-trace": Recipe("sat", steps=6000, style="paper", varied=0, layers=4, window=768, context=3072, ramp=0.9),
