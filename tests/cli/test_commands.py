@@ -235,7 +235,8 @@ def test_each_bundled_model_is_a_small_stock_gpt2(task):
 
 def test_every_real_file_gets_the_right_answer_or_a_cause(corpus):
     with (corpus / "SOURCES.tsv").open() as sources:
-        rows = [row for row in csv.DictReader(sources, delimiter="\t") if not row["file"].startswith("tm/")]
+        rows = list(csv.DictReader(sources, delimiter="\t"))
+    rows = [row for row in rows if row["file"].startswith(("cnf/", "qdimacs/", "zebra/"))]
     _, lines = pencil("solve", *(corpus / row["file"] for row in rows))
     for row, line in zip(rows, lines, strict=True):
         if row["file"].startswith("zebra/"):
