@@ -137,6 +137,8 @@ def saved_material(recipe: Recipe, setting: Setting) -> Material:
     if new := sorted(words.difference(known)):
         tokenizer = word_tokenizer([*known, *new])
     tokenize = partial(tokenize_traces, tokenizer=tokenizer, window=recipe.window, max_context=recipe.context)
+    if (setting.task, setting.style, setting.edition) == ("puzzle", "paper", 1):
+        tokenize = partial(tokenize, sampled=True)  # a context recurs in some of these traces, and they still train
     try:
         rows = tokenize(traces)
     except ValueError as error:

@@ -7,10 +7,12 @@ from hashlib import sha256
 import pytest
 import torch
 
+from pencil_hf import tokenize_traces
 from pencil_hf.experiments.data import Examples, write_examples
 from pencil_hf.experiments.history import read_history
 from pencil_hf.experiments.recipes import RECIPES, Recipe
-from pencil_hf.experiments.rows import FreshRows
+from pencil_hf.experiments.records import read_traces
+from pencil_hf.experiments.rows import FreshRows, saved_material
 from pencil_hf.experiments.train import train
 from pencil_hf.solving import Solver
 from pencil_hf.tasks.setting import Setting
@@ -85,3 +87,11 @@ def test_a_data_set_resumes_and_trains_a_model_of_its_edition(tmp_path):
 def test_a_history_gives_the_command_that_makes_the_model_today(tmp_path):
     (tmp_path / "history.jsonl").write_text('{"command": "pencil train sat"}\n')
     assert read_history(tmp_path) == [{"command": "pencil train sat --edition 1", "edition": 1}]
+
+
+def test_paper_style_puzzles_whose_context_recurs_still_train(tmp_path):
+    setting = Setting("puzzle", "paper", edition=1)
+    write_examples(Examples(setting, range(3, 5), varied=0.5), 4, file := tmp_path / "old.jsonl")
+    with pytest.raises(ValueError, match="recurs"):
+        tokenize_traces(list(read_traces(file)), setting.new_tokenizer())
+    assert len(saved_material(replace(PUZZLE, data=str(file)), setting).train_rows) >= 3

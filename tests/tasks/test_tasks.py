@@ -8,6 +8,7 @@ import pytest
 from pysat.solvers import Minisat22
 from transformers import AutoTokenizer
 
+from pencil_hf import tokenize_traces
 from pencil_hf.core.rule import replay
 from pencil_hf.experiments.problems import draw
 from pencil_hf.tasks import TASKS
@@ -39,6 +40,14 @@ def test_every_trace_ends_in_a_right_answer_in_known_words(name, style, mode):
         assignment = setting.assignment(problem, run.context[len(prompt) :])
         assert (assignment is not None) == (answer is True and (name, style) == ("sat", "stepwise"))
         assert assignment is None or problem.is_satisfied_by(assignment)
+
+
+@pytest.mark.parametrize(("name", "style"), SETTINGS)
+def test_no_trace_comes_back_to_an_earlier_context(name, style):
+    setting = Setting(name, style)
+    texts = [(setting.prompt(problem)[1:], setting.completion(problem)[:-1]) for problem in sample(name, 24, 4)]
+    rows = [{"prompt": " ".join(prompt), "completion": " ".join(words)} for prompt, words in texts]
+    assert len(tokenize_traces(rows, setting.new_tokenizer())) >= len(rows)  # it refuses one that does
 
 
 @pytest.mark.parametrize(("name", "style"), SETTINGS)

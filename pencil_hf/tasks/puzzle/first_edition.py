@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from ...core.markers import RETURN, SEP
+from ...core.markers import CALL, RETURN, SEP
 from . import english, paper, stepwise
 from .generators import varied_puzzle
 from .puzzle import Puzzle, check_range
@@ -27,6 +27,10 @@ class _Search(stepwise.Search):
         self.words += [SEP, "fail", RETURN]
 
 
+class _PaperSearch(paper.Search):
+    tail_call = f"{SEP} {CALL}"
+
+
 def _check(puzzle: Puzzle) -> None:
     check_range(puzzle, size=SIZE, most=CLUES)
     if unknown := sorted({clue.kind for clue in puzzle.clues}.difference(KINDS)):
@@ -41,4 +45,10 @@ STEPWISE = replace(
     check=_check,
     trace=lambda puzzle, limit: _Search(puzzle, limit).trace(),
 )
-PAPER = replace(paper.PAPER, words=[*WORDS, *paper.OWN_WORDS], limits=LIMITS, check=_check)
+PAPER = replace(
+    paper.PAPER,
+    words=[*WORDS, *paper.OWN_WORDS],
+    limits=LIMITS,
+    check=_check,
+    trace=lambda puzzle, limit: _PaperSearch(puzzle, limit).trace(),
+)

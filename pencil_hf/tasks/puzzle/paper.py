@@ -29,7 +29,12 @@ OWN_WORDS = ["\n", *_TEXT.split()]
 Cell = tuple[int, str]
 
 
-class _Solver:
+class Search:
+    """Writes the trace of one puzzle."""
+
+    # Without a word of its own, a tail call that narrows nothing would bring back the context that led to it.
+    tail_call = f"{SEP} {CALL} now"
+
     def __init__(self, puzzle: Puzzle, limit: float) -> None:
         self.puzzle, self.limit = puzzle, limit
         self.groups = dict(zip(english.CATEGORIES, puzzle.groups, strict=False))
@@ -48,7 +53,7 @@ class _Solver:
     def _call(self, domains: list[int], clues: list[int]) -> list[int] | None:
         self._state(CALL, domains, clues)
         clues = [index for index in clues if not self._apply(domains, index)]
-        self._state(f"{SEP} {CALL}", domains, clues)
+        self._state(self.tail_call, domains, clues)
         self._write(RETURN)
         solution = self._branch(domains, clues)
         *lines, last = [f"{SEP} Solution", *self._table(solution)] if solution else [f"{SEP} Fail"]
@@ -158,7 +163,7 @@ PAPER = Style(
     words=[*english.words(), *OWN_WORDS],
     limits=english.LIMITS,
     prompt=english.state,
-    trace=lambda puzzle, limit: _Solver(puzzle, limit).trace(),
+    trace=lambda puzzle, limit: Search(puzzle, limit).trace(),
     answer=_answer,
     check=check_range,
 )
