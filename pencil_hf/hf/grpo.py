@@ -114,7 +114,7 @@ class PencilGRPOTrainer(GRPOTrainer):
         is_cut_short = rollout.stop_reason != "end" and call in context
         ids = context[given : context.index(call) if is_cut_short else None]
         can_parse = any(getattr(self._tokenizer, name, None) for name in ("response_template", "response_schema"))
-        if can_parse and not isinstance(prompt, str):
+        if ids and can_parse and not isinstance(prompt, str):
             return [parse_response(self._tokenizer, ids, prefix=context[:given])]
         text = self._tokenizer.decode(ids, skip_special_tokens=True)
         return text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from itertools import takewhile
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -223,7 +224,8 @@ def test_a_conversation_gets_a_message_and_its_users_markers_stay_text(parses, s
     assert all("CALL] 1 [" in tokenizer.decode(rollout.context) for rollout in sampled)
     for [message], trace in zip(calls[0]["completions"], calls[0]["completion_ids"], strict=True):
         assert message["role"] == "assistant"
-        assert message["content"].strip() == tokenizer.decode(trace, skip_special_tokens=True).strip()
+        settled = takewhile(lambda token: token != tokenizer.convert_tokens_to_ids("[CALL]"), trace)
+        assert message["content"].strip() == tokenizer.decode(list(settled), skip_special_tokens=True).strip()
 
 
 def test_trls_default_precision_and_a_saved_checkpoint(sampled):
