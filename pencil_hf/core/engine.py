@@ -94,15 +94,8 @@ class Engine:
             seed: Decides a sample, whatever else is running. By default it is drawn from PyTorch's generator.
             settings: As for `generate`: `max_new_tokens`, `do_sample`, `temperature`, `output_trace` and so on.
         """
-        prompt = prompt.tolist() if hasattr(prompt, "tolist") else list(prompt)
-        if params is not None and settings:
-            raise ValueError(f"Give either params or {', '.join(settings)}, not both.")
-        if not all(type(token) is int and 0 <= token < self.vocab_size for token in prompt):
-            raise ValueError(f"A prompt is a list of token ids from 0 to {self.vocab_size - 1:,}.")
-        params = params or read_settings(self.model, settings, len(prompt))[0]
+        prompt, params, seed = read_request(self.model, self.vocab_size, prompt, params, seed, settings)
         params = params if self.runner.speculates else replace(params, speculate=False)
-        if seed is None:
-            seed = int(torch.randint(1 << 62, ())) if params.do_sample else 0
         # Hashed, so that the streams of neighbouring seeds do not overlap.
         sequence = Sequence(prompt, self.markers, params, self.max_context, random.Random(seed).getrandbits(64))
         limit = min(self.max_context, self.runner.cache.max_tokens)
@@ -158,3 +151,23 @@ class Engine:
             self.proposer.observe(sequence, chunk.draft, tokens)
         events: list[Event] = [TokenEvent(sequence, tokens)] if tokens else []
         return [*events, EraseEvent(sequence, reduction.call, reduction.sep + 1)] if reduction else events
+
+
+def read_request(
+    model: Any,
+    vocab_size: int,
+    prompt: Iterable[int],
+    params: SamplingParams | None,
+    seed: int | None,
+    settings: dict[str, Any],
+) -> tuple[list[int], SamplingParams, int]:
+    """The arguments of `add_request`, checked and with their defaults filled in."""
+    prompt = prompt.tolist() if hasattr(prompt, "tolist") else list(prompt)
+    if params is not None and settings:
+        raise ValueError(f"Give either params or {', '.join(settings)}, not both.")
+    if not all(type(token) is int and 0 <= token < vocab_size for token in prompt):
+        raise ValueError(f"A prompt is a list of token ids from 0 to {vocab_size - 1:,}.")
+    params = params or read_settings(model, settings, len(prompt))[0]
+    if seed is None:
+        seed = int(torch.randint(1 << 62, ())) if params.do_sample else 0
+    return prompt, params, seed

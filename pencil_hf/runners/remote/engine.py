@@ -12,14 +12,11 @@ from math import inf
 from queue import Empty, SimpleQueue
 from typing import Any
 
-import torch
-
 from ...core.architecture import context_limit, unwrap
-from ...core.engine import EraseEvent, Event, FinishEvent, TokenEvent
+from ...core.engine import EraseEvent, Event, FinishEvent, TokenEvent, read_request
 from ...core.rule import Markers
 from ...core.sampler import verify
 from ...core.sequence import Chunk, SamplingParams, Sequence
-from ...core.settings import read_settings
 from .apis import Sampling, Stretch
 from .replica import HEALTH_INTERVAL, Replica, Vocabulary
 
@@ -79,15 +76,8 @@ class RemoteEngine:
         self, prompt: Iterable[int], params: SamplingParams | None = None, *, seed: int | None = None, **settings: Any
     ) -> Sequence:
         """As `Engine.add_request`. The sequence may be ahead of its events, until the last of them."""
-        prompt = prompt.tolist() if hasattr(prompt, "tolist") else list(prompt)
-        if params is not None and settings:
-            raise ValueError(f"Give either params or {', '.join(settings)}, not both.")
-        if not all(type(token) is int and 0 <= token < self.vocab_size for token in prompt):
-            raise ValueError(f"A prompt is a list of token ids from 0 to {self.vocab_size - 1:,}.")
-        params = params or read_settings(self.model, settings, len(prompt))[0]
+        prompt, params, seed = read_request(self.model, self.vocab_size, prompt, params, seed, settings)
         sampling = Sampling.of(params)
-        if seed is None:
-            seed = int(torch.randint(1 << 62, ())) if params.do_sample else 0
         sequence = Sequence(prompt, self.markers, params, self.max_context, seed)
         if not 0 < (length := len(sequence.context)) <= self.max_context:
             raise ValueError(
