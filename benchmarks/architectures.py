@@ -1,20 +1,22 @@
 """`python -m benchmarks.architectures [MODEL_TYPE ...]`: every causal LM of transformers, tiny, against an oracle.
 
-The oracle is the stock model, with one forward pass for each reduced context. Exits with 1 if any class is wrong or
-fails without naming its cause.
+The oracle is the stock model, with one forward pass for each reduced context. Each class runs with the package and
+with only the code that a saved model carries. Exits with 1 if any is wrong or fails without naming its cause.
 """
 
 import sys
 import warnings
 from collections import Counter
 from contextlib import suppress
+from unittest.mock import patch
 
 import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from pencil_hf import Engine
-from pencil_hf.core.sequential_runner import SequentialRunner
+from pencil_hf.core.attach import attach
+from pencil_hf.core.runner import SequentialRunner
 from pencil_hf.hf.loading import attach_rule
 
 CALL, SEP, RETURN, END = 11, 12, 13, 14
@@ -139,42 +141,50 @@ def gradient(model, logits):
 
 
 def generated_logits(model):
-    """Forces each row's tokens. Also returns the runner's name."""
-    engine, sequences = Engine(model), []
-    for prompt, row in ROWS:
-
-        def force(ids, scores, tokens=iter(row[prompt:])):  # noqa: B008
-            return torch.full_like(scores, -torch.inf).index_fill_(1, torch.tensor([next(tokens)]), 0)
-
-        settings = {
-            "logits_processor": [force],
-            "output_logits": True,
-            "eos_token_id": END,
-            "forced_eos_token_id": None,
-            "encoder_no_repeat_ngram_size": 0,
-            "begin_suppress_tokens": None,
-        }
-        sequences.append(engine.add_request(row[:prompt], **settings))
-    while engine.has_unfinished_requests():
-        engine.step()
-    runner = engine.runner
-    name = (
-        "compiled"
-        if getattr(runner, "workspace", None)
-        else "packed"
-        if getattr(runner, "is_packed", None)
-        else "padded"
+    """Forces each row's tokens."""
+    scripts = {row[prompt - 1]: row[prompt:] for prompt, row in ROWS}
+    ids, mask = left_padded([row[:prompt] for prompt, row in ROWS])
+    output = model.generate(
+        ids,
+        attention_mask=mask,
+        logits_processor=[Force(scripts)],
+        output_logits=True,
+        return_dict_in_generate=True,
+        eos_token_id=END,
+        forced_eos_token_id=None,
+        encoder_no_repeat_ngram_size=0,
+        begin_suppress_tokens=None,
     )
+    logits = torch.stack(output.logits, 1)
+    return torch.cat([logits[index, :count] for index, count in enumerate(output.generated_tokens)])
+
+
+class Force:
+    """Each row gets a copy, which finds its script by the prompt's last token."""
+
+    def __init__(self, scripts):
+        self.scripts, self.tokens = scripts, None
+
+    def __call__(self, ids, scores):
+        self.tokens = self.tokens or iter(self.scripts[int(ids[0, -1])])
+        return torch.full_like(scores, -torch.inf).index_fill_(1, torch.tensor([next(self.tokens)]), 0)
+
+
+def left_padded(rows):
+    rows = list(map(torch.tensor, rows))
+    return [torch.nn.utils.rnn.pad_sequence(each, True, 0, "left") for each in (rows, [*map(torch.ones_like, rows)])]
+
+
+def runner_name(runner):
     if isinstance(runner, SequentialRunner):
-        name = "sequential" if runner.cache_name else "uncached"
-    return torch.cat([step for sequence in sequences for step in sequence.logits]), name
+        return "sequential" if runner.cache_name else "uncached"
+    if getattr(runner, "workspace", None):
+        return "compiled"
+    return "packed" if getattr(runner, "is_packed", None) else "padded"
 
 
 def trained_logits(model):
-    rows = [torch.tensor(row) for _, row in ROWS]
-    ids, mask = (
-        torch.nn.utils.rnn.pad_sequence(each, True, 0, "left") for each in (rows, [*map(torch.ones_like, rows)])
-    )
+    ids, mask = left_padded([row for _, row in ROWS])
     logits = model(input_ids=ids, attention_mask=mask).logits
     return torch.cat([logits[index, prompt - len(row) - 1 : -1] for index, (prompt, row) in enumerate(ROWS)])
 
@@ -192,17 +202,25 @@ def check(model_type):
         expected_gradient = gradient(stock, expected)
     except Exception:
         return "does not build", ""
+
+    def errors():
+        generated, trained = generated_logits(model), trained_logits(model)
+        pairs = (generated, expected), (trained, expected), (gradient(model, trained), expected_gradient)
+        return [float((ours - theirs).detach().norm() / theirs.detach().norm()) for ours, theirs in pairs]
+
     try:
         attach_rule(model)
-        (generated, runner), trained = generated_logits(model), trained_logits(model)
-        pairs = (generated, expected), (trained, expected), (gradient(model, trained), expected_gradient)
+        with patch.object(Engine, "step", autospec=True, side_effect=Engine.step) as step:
+            ours = errors()
+        attach(model)
+        routes = {runner_name(step.call_args.args[0].runner): ours, "saved": errors()}
     except NotImplementedError as error:
         return "refused", str(error)
     except Exception as error:
         return "FAILED", repr(error)[:200]
-    errors = [float((ours - theirs).detach().norm() / theirs.detach().norm()) for ours, theirs in pairs]
-    details = f"{runner}; errors in generation, logits and gradient: {', '.join(f'{each:.0e}' for each in errors)}"
-    return "equal" if all(each < TOLERANCE for each in errors) else "WRONG", details
+    details = "; ".join(f"{name} {' '.join(f'{each:.0e}' for each in found)}" for name, found in routes.items())
+    is_equal = all(each < TOLERANCE for found in routes.values() for each in found)
+    return "equal" if is_equal else "WRONG", f"errors in generation, logits and gradient: {details}"
 
 
 def main(model_types):

@@ -17,8 +17,8 @@ from statistics import fmean
 import numpy as np
 
 from pencil_hf import bundled_model
+from pencil_hf.core.forward import Span
 from pencil_hf.core.markers import marker_ids
-from pencil_hf.core.packing import Span, pack
 from pencil_hf.core.rule import replay
 from pencil_hf.evaluation import evaluate, outcomes, summarize
 from pencil_hf.experiments.history import COSTS, read_history
@@ -29,6 +29,7 @@ from pencil_hf.experiments.train import train
 from pencil_hf.solving import Solver
 from pencil_hf.tasks import TASKS
 from pencil_hf.tasks.setting import MODES, WORD_MARKERS, Setting
+from pencil_hf.training.packed_row import pack
 
 from . import result_plots as plots
 from .unseen import SIX_BY_SIX, unseen_problems
@@ -73,7 +74,7 @@ def train_on_budget(name: str, recipe: Recipe, folder: Path | None) -> Path:
     sample = FreshRows(replace(recipe, steps=1000, rows=1), setting, tokenizer)
     inputs = (sample[index]["input_ids"][:-1] for index in range(len(sample)))
     packed = (pack(Span(ids, np.arange(len(ids))), marker_ids(tokenizer)) for ids in inputs)
-    row_length = sum(len(row.sources) for row in packed) / len(sample)
+    row_length = sum(len(row.erased_at) for row in packed) / len(sample)
     rows = max(1, round(TOKENS_A_STEP / row_length))
     recipe = replace(recipe, rows=rows, steps=round(TOKENS / rows / row_length))
     train(recipe, RUNS / name, resume=True, exclude=[test_file(recipe.task, folder)] if folder else [])

@@ -19,10 +19,10 @@ import torch
 import transformers
 import typer
 
-from pencil_hf.core.engine import FinishEvent
 from pencil_hf.core.settings import read_settings
+from pencil_hf.engine.engine import FinishEvent
+from pencil_hf.engine.remote.engine import RemoteEngine
 from pencil_hf.experiments.problems import problems_by_size
-from pencil_hf.runners.remote.engine import RemoteEngine
 from pencil_hf.serving.conversion import write_gguf
 from pencil_hf.solving import Solver
 

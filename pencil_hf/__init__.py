@@ -7,13 +7,13 @@ if TYPE_CHECKING:
     from .bundled import bundled_model
     from .core.markers import escape
     from .core.rule import reduce
+    from .engine.engine import Engine
     from .hf.cache import PencilCache
     from .hf.enable import enable_pencil
     from .hf.grpo import PencilGRPOTrainer
     from .hf.hub import describe_model
     from .hf.loading import PencilGenerationMixin, disable_pencil
     from .hf.logits import PencilLogitsProcessor
-    from .runners.engine import Engine
     from .tasks.vocabulary import word_tokenizer
     from .traces.chat import chat_prompt_ids
     from .traces.converting import convert_cot
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 # Names load on first use, so that `pencil --help` does not wait for torch.
 _MODULES = {
     "EndpointSummarizer": ".traces.summarizers",
-    "Engine": ".runners.engine",
+    "Engine": ".engine.engine",
     "LiveView": ".viewer.live",
     "ModelSummarizer": ".traces.summarizers",
     "PencilCache": ".hf.cache",

@@ -12,8 +12,8 @@ from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from .bundled import load_model
 from .core.architecture import context_limit
+from .engine.engine import Engine
 from .hf.enable import enable_pencil
-from .runners.engine import Engine
 from .tasks.setting import Setting
 from .tasks.task import DEFAULT_BUDGET, Task
 

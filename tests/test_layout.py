@@ -10,6 +10,7 @@ PACKAGE = Path(pencil_hf.__file__).parent
 LAYERS = [
     {"core"},
     {"runners"},
+    {"engine"},
     {"training", "model_card"},
     {"traces"},
     {"hf"},

@@ -9,14 +9,13 @@ from unittest.mock import patch
 
 import torch
 
-from pencil_hf import Engine
-from pencil_hf.core import engine as core
-from pencil_hf.core.runner import ModelRunner
 from pencil_hf.runners.cpu.runner import CpuRunner
 from pencil_hf.runners.packed import PackedRunner
+from pencil_hf.runners.padded import PaddedRunner
 from pencil_hf.tasks.setting import Setting
 
 from .loops import cropping_loop, left_padded, time_loop, time_ours, uncached_loop
+from .ngrams import NgramProposer
 from .report import Result
 from .timing import Timing, dtype_name, now, quickest_dtype
 from .workloads import Bench, Job, describe, solved_problems
@@ -164,13 +163,11 @@ class AblationCell:
         model, job, workload, budget = self.cell.prepare(bench)
         removals = {
             "ours": [],
-            "no drafts": [patch.object(ModelRunner, "speculates", False)],
-            "the core's proposer": [patch.object(Engine, "make_proposer", core.Engine.make_proposer)],
+            "no drafts": [patch.object(PaddedRunner, "speculates", False)],
+            "plain n-grams": [patch("pencil_hf.engine.engine.make_proposer", lambda runner: NgramProposer())],
             "no turns": [patch("pencil_hf.runners.cpu.runner.SMALL_MODEL_BYTES", 0)],
-            "not compiled": [
-                patch.object(CpuRunner, "run", PackedRunner.run),
-            ],
-            "the core's runner": [patch.object(Engine, "make_runner", core.Engine.make_runner)],
+            "not compiled": [patch.object(CpuRunner, "run", PackedRunner.run)],
+            "padded": [patch("pencil_hf.engine.engine.make_runner", PaddedRunner)],
         }
         timings = {}
         for name, patches in removals.items():

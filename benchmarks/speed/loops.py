@@ -13,8 +13,9 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache
 
 from pencil_hf import Engine, disable_pencil
-from pencil_hf.core import engine as core
-from pencil_hf.core.sequence import Chunk, Sequence
+from pencil_hf.core.sequence import Sequence
+from pencil_hf.engine.sampler import sample
+from pencil_hf.runners.batch import Chunk
 
 from .timing import Timing, dtype_name, now, timed, using_threads
 from .workloads import Job
@@ -71,10 +72,10 @@ def forcing(traces: list[list[int]]) -> Iterator[None]:
     The drafter sees a forced token only once it has been written, as it would a trained model's. A logits processor
     could force tokens too, but `generate` would then choose token by token, which a trained model's run does not.
     """
-    sample, add_request, waiting = core.sample, core.Engine.add_request, iter(traces)
+    add_sequence, waiting = Engine.add_sequence, iter(traces)
 
     def add_forced(*args: Any, **kwargs: Any) -> Sequence:
-        sequence = add_request(*args, **kwargs)
+        sequence = add_sequence(*args, **kwargs)
         sequence.expected = next(waiting)
         return sequence
 
@@ -86,7 +87,7 @@ def forcing(traces: list[list[int]]) -> Iterator[None]:
         logits.scatter_(1, torch.from_numpy(np.array(tokens, np.int64)[:, None]).to(logits.device), torch.inf)
         return sample(chunks, logits)
 
-    with patch.object(core, "sample", sample_forced), patch.object(core.Engine, "add_request", add_forced):
+    with patch("pencil_hf.engine.engine.sample", sample_forced), patch.object(Engine, "add_sequence", add_forced):
         yield
 
 

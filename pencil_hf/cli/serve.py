@@ -44,7 +44,7 @@ def serve(
 
     check_address(host, api_key)  # before the slow imports
 
-    from ..runners.engine import Engine
+    from ..engine.engine import Engine
     from ..serving.model import load
     from ..serving.server import Server, bind
     from ..solving import choose_device
@@ -69,7 +69,7 @@ def serve(
 
 def remote_engine(model: Any, tokenizer: Any, urls: list[str], key: str | None, max_num_seqs: int | None = None) -> Any:
     _require("aiohttp")
-    from ..runners.remote.engine import RemoteEngine
+    from ..engine.remote.engine import RemoteEngine
 
     return RemoteEngine(model, tokenizer, urls, api_key=key, max_num_seqs=max_num_seqs)
 

@@ -6,10 +6,9 @@ from typing import Any
 
 import transformers
 
-from .architecture import check_architecture, context_limit, rule_holders, unwrap
-from .engine import Engine
+from .architecture import context_limit, rule_holders, unwrap
 from .forward import ForwardRule
-from .generate import follows_rule, generate
+from .generate import Decode, follows_rule, generate, plain_decode
 from .internals import UPLOAD, keep_custom_entries
 from .rule import Markers
 from .saving import Writer, write_code, write_with_model
@@ -30,13 +29,12 @@ SCORE_ONLY_SURVIVORS = {
 
 def attach(
     model: Any,
-    engine_class: type[Engine] = Engine,
+    decode: Decode = plain_decode,
     rule_class: type[ForwardRule] = ForwardRule,
     write: Writer = write_code,
 ) -> None:
     """Makes a model whose config has markers follow the rule in `forward` and `generate`, and save the code for it."""
     model = unwrap(model)
-    check_architecture(model.config)
     markers = Markers.from_config(model.config)
     detach(model)
     rule = rule_class(model)
@@ -49,9 +47,9 @@ def attach(
         )
     ]
     # A partial follows the model through deepcopy and pickle. A bound method would not.
-    model.generate = partial(generate, model=model, engine_class=engine_class)
+    model.generate = partial(generate, model=model, decode=decode)
     model.init_continuous_batching = partial(_init_continuous_batching, model)
-    model.add_model_tags = partial(_add_model_tags, model, (engine_class, rule_class))
+    model.add_model_tags = partial(_add_model_tags, model, (decode, rule_class))
     write_with_model(model, write)
 
     config = model.generation_config
@@ -80,8 +78,8 @@ def is_attached(model: Any) -> bool:
 def _init_continuous_batching(model: Any, /, generation_config: Any = None, *args: Any, **kwargs: Any) -> Any:
     if follows_rule(model, generation_config):
         raise NotImplementedError(
-            "generate_batch and transformers' continuous batching ignore the PENCIL rule. Use generate, which batches "
-            "continuously, or pencil_hf.Engine."
+            "generate_batch and transformers' continuous batching ignore the PENCIL rule. Use generate, or "
+            "pencil_hf.Engine."
         )
     return type(model).init_continuous_batching(model, generation_config, *args, **kwargs)
 

@@ -1,41 +1,45 @@
 """The rule in `forward`: each position's output is that of its reduced context.
 
 Two hooks do it, below the LM head, so that every loss and fused head sees states in the input's own shape. The first
-packs the batch, and the second gathers the states back.
+lays the batch out anew, and the second gathers the states back.
 """
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from .architecture import (
-    additive_mask,
-    attention_windows,
-    context_limit,
-    erases_by_mask,
-    forward_parameters,
-    layer_masks,
-    reset_rope,
-    rope_length,
-    rule_holders,
-)
-from .internals import reads_4d_masks
-from .packing import PackedRow, Span, pack, unpack
-from .rule import Markers, reduce
+from .architecture import context_limit, forward_parameters, reset_rope, rope_length, rule_holders
+from .rule import Markers, follow
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 # They describe the batch as it was given.
 LAYOUT_ARGUMENTS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx", "cache_position")
 TOKEN_ARGUMENTS = ("input_ids", "inputs_embeds", "token_type_ids", "mm_token_type_ids", "per_layer_inputs")
 HEAD_ARGUMENTS = ("labels", "shift_labels", "num_items_in_batch", "logits_to_keep")
+
+
+class Span(NamedTuple):
+    """One sequence of a batch: its tokens, their flat indices in the batch, and the position of the first."""
+
+    tokens: list[int]
+    places: np.ndarray
+    first_position: int = 0
+
+
+class Row(NamedTuple):
+    """What the model reads. The first two have an entry for each of its tokens, the others for tokens of the input."""
+
+    sources: np.ndarray  # where the token stands in the input
+    positions: np.ndarray
+    places: np.ndarray  # the token's own place in the input
+    states: np.ndarray  # the token of the row whose state predicts what follows it
 
 
 @dataclass
@@ -46,7 +50,6 @@ class Layout:
     shape: torch.Size  # [batch, length] as given
     positions: Tensor  # [rows, tokens] as packed
     index: Tensor  # for each place of the input, flat, the packed token whose state it gets
-    noise: float | None  # NEFTune's own strength, while it is scaled
 
 
 class _Thread(threading.local):
@@ -69,10 +72,10 @@ def stock_forward() -> Iterator[None]:
 
 
 class ForwardRule:
-    """The hooks. A model that cannot read a packed row gets one row for each reduced sequence."""
+    """The hooks. They give the model one row for each reduced sequence, which suits any architecture."""
 
     def __init__(self, model: Any) -> None:
-        self.markers, self.packs = Markers.from_config(model.config), erases_by_mask(model)
+        self.markers = Markers.from_config(model.config)
         # A multimodal body has seen the ids by the time that its decoder gets the embeddings.
         self.inner_classes = [
             type(each) for each in rule_holders(model) if getattr(each, "config", model.config) is not model.config
@@ -88,9 +91,15 @@ class ForwardRule:
         cache = next((given[name] for name in CACHE_NAMES if given.get(name) is not None), None)
         if hasattr(mask, "follows_rule") or (cache is not None and not (module.training and torch.is_grad_enabled())):
             return None
-        # PyTorch's compiler cannot follow a subclass's lazy masks.
-        arrange = partial(ForwardRule.arrange, self) if torch.compiler.is_compiling() else self.arrange
-        return self._pack(module, given, mask, cache, arrange)
+        return self._pack(module, given, mask, cache, self.arrangement(module))
+
+    def arrangement(self, module: Any) -> Callable[[Any, list[Span], torch.device], tuple[list[Row], Any]]:
+        """A function that gives the rows that the model is to read, and their `attention_mask`."""
+        return self._reduced_rows
+
+    def separates(self, module: Any) -> bool:
+        """Whether the stock model is known to keep apart the sequences of a row by their positions."""
+        return False
 
     @torch.compiler.disable
     def _pack(self, module: Any, given: dict[str, Any], mask: Any, cache: Any, arrange: Any) -> Any:
@@ -101,20 +110,17 @@ class ForwardRule:
             return None
         is_padding_mask = mask is not None and mask.shape == ids.shape
         spans = _spans(ids.view(-1, ids.shape[-1]), mask if is_padding_mask else None, positions)
-        if all(len(reduce(span.tokens, self.markers)) == len(span.tokens) for span in spans):
+        if not sum(_erased(span.tokens, self.markers) for span in spans):
             # Several sequences in a row are kept apart by a mask of the caller's, or by flash attention, or by us.
-            stock_separates = (
-                not is_padding_mask if mask is not None else self.packs and not reads_4d_masks(module.config)
-            )
+            stock_separates = self.separates(module) if mask is None else not is_padding_mask
             if len(spans) <= len(ids) or stock_separates or cache is not None:
                 return None
         _refuse_unpackable(given, cache, has_own_mask=mask is not None and not is_padding_mask)
 
-        rows = [pack(span, self.markers) for span in spans]
+        rows, mask = arrange(module, spans, ids.device)
         longest, limit = max(int(row.positions.max()) + 1 for row in rows), context_limit(module.config)
         if limit and longest > limit:
             raise ValueError(f"A live context reaches {longest:,} tokens, but the model takes at most {limit:,}.")
-        rows, mask = arrange(module, rows, ids.device)
         sources, positions = (_padded([row[field] for row in rows], ids.device) for field in (0, 1))
         index = np.zeros(ids.numel(), dtype=np.int64)
         for number, row in enumerate(rows):
@@ -125,36 +131,30 @@ class ForwardRule:
         packed |= {name: packed[name].flatten(0, ids.ndim - 1)[sources] for name in TOKEN_ARGUMENTS if name in packed}
         packed |= {"attention_mask": mask, "use_cache": False, "return_dict": True}
         # A model with a convention of its own numbers ordinary rows best itself.
-        if (
-            hasattr(mask, "follows_rule")
-            or isinstance(mask, dict)
-            or rope_length(module.config)
-            or positions[:, 0].any()
-        ):
+        if isinstance(mask, dict) or mask.ndim > 2 or rope_length(module.config) or positions[:, 0].any():
             packed["position_ids"] = positions
         reset_rope(module)
-        noise = _scale_noise(module, sources.shape[1] / max(len(span.tokens) for span in spans))
-        _thread.layouts[id(module)] = Layout(given, ids.shape, positions, torch.from_numpy(index), noise)
+        _thread.layouts[id(module)] = Layout(given, ids.shape, positions, torch.from_numpy(index))
         return (), packed
 
-    def arrange(self, module: Any, rows: list[PackedRow], device: torch.device) -> tuple[list[PackedRow], Any]:
-        """The rows that the model is to read, and their `attention_mask`."""
-        if not (self.packs and reads_4d_masks(module.config)):
-            rows = [each for row in rows for each in unpack(row)]
-            return rows, _padded([np.ones_like(row.sources) for row in rows], device)
-        positions, erased_at = (_padded([row[field] for row in rows], device) for field in (1, 2))
-        return rows, layer_masks(
-            attention_windows(module.config), lambda window: dense_mask(positions, erased_at, window, module.dtype)
-        )
+    def _reduced_rows(self, module: Any, spans: list[Span], device: torch.device) -> tuple[list[Row], Tensor]:
+        rows = []
+        for tokens, places, first_position in spans:
+            live: list[int] = []  # where each token of the context stands in the span
+            start = 0
+            for stop, reduction in [*follow([], tokens, self.markers), (len(tokens), None)]:
+                live += range(start, stop)
+                # A matched [RETURN] is never read. It gets the state of the last token that it leaves.
+                own, states = places[max(start - 1, 0) : stop], np.arange(len(live) or 1)
+                rows.append(Row(places[live or [-1]], states + first_position, own, states[-len(own) :]))
+                if reduction:
+                    reduction.apply(live)
+                start = stop + 1
+        return rows, _padded([np.ones_like(row.sources) for row in rows], device)
 
     def after(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
-        if (layout := _thread.layouts.pop(id(module), None)) is None:
-            return None
-        try:
-            return None if output is None else _gather(module, kwargs, output, layout)  # None after an error
-        finally:
-            if layout.noise is not None:
-                module.get_input_embeddings().neftune_noise_alpha = layout.noise
+        layout = _thread.layouts.pop(id(module), None)  # also after an error, which leaves no output
+        return None if layout is None or output is None else _gather(module, kwargs, output, layout)
 
     def _token_ids(self, module: Any, given: dict[str, Any]) -> Tensor | None:
         """Among embeddings, as prompt tuning passes, the markers are known by theirs, up to rounding."""
@@ -172,14 +172,13 @@ class ForwardRule:
         return ids
 
 
-def dense_mask(positions: Tensor, erased_at: Tensor, window: int | None, dtype: torch.dtype) -> Tensor:
-    """From `[rows, tokens]` to `[rows, 1, tokens, tokens]`. Padding sees only itself."""
-    keys = torch.arange(positions.shape[1], device=positions.device)
-    queries = keys[:, None]
-    visible = (keys <= queries) & (queries < erased_at[:, None]) | (keys == queries)
-    if window:
-        visible &= positions[:, :, None] - window < positions[:, None]
-    return additive_mask(visible[:, None], dtype)
+def _erased(tokens: list[int], markers: Markers) -> int:
+    """How many tokens the rule takes away. Raises `ValueError` if it takes all, and more follow."""
+    context: list[int] = []
+    for stop, _ in follow(context, tokens, markers):
+        if not context and stop + 1 < len(tokens):
+            raise ValueError(f"The [RETURN] at token {stop:,} leaves no token to predict from.")
+    return len(tokens) - len(context)
 
 
 def _spans(ids: Tensor, mask: Tensor | None, positions: Tensor | None) -> list[Span]:
@@ -212,14 +211,6 @@ def _padded(arrays: list[np.ndarray], device: torch.device) -> Tensor:
     for row, array in zip(padded, arrays, strict=True):
         row[: len(array)] = array
     return torch.from_numpy(padded).to(device)
-
-
-def _scale_noise(module: Any, stretch: float) -> float | None:
-    """NEFTune divides its noise by the root of the row's length, which packing stretches."""
-    embedding = module.get_input_embeddings() if module.training else None
-    if (noise := getattr(embedding, "neftune_noise_alpha", None)) is not None:
-        embedding.neftune_noise_alpha = noise * stretch**0.5  # type: ignore[union-attr]
-    return noise
 
 
 @torch.compiler.disable

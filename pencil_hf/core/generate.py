@@ -1,30 +1,55 @@
-"""`model.generate`, as a client of the engine. On the Hub this file is `custom_generate/generate.py`."""
+"""`model.generate` under the rule. On the Hub this file is `custom_generate/generate.py`."""
 
 import inspect
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from math import inf
 from typing import Any
 
 import torch
 from transformers import GenerationMixin
 
-from .engine import Engine, EraseEvent, Event, FinishEvent, TokenEvent
+from .architecture import context_limit, unwrap
 from .forward import stock_forward
 from .internals import for_batch_row
 from .output import PencilOutput, collect, warn_of_unfinished
-from .settings import read_settings, token_ids
+from .rule import Markers, Reduction
+from .runner import SequentialRunner
+from .sampler import choose, forbid, take
+from .sequence import Sequence, new_sequence
+from .settings import check_wrappers, read_settings, token_ids
 
 STOCK_SIGNATURE = inspect.signature(GenerationMixin.generate)
 
+# Runs sequences to their stops. Yields each token, and after a [RETURN] what it erased.
+Decode = Callable[[Any, list[Sequence]], Iterator[int | Reduction]]
 
-def generate(*args: Any, model: Any, engine_class: type[Engine] = Engine, **kwargs: Any) -> Any:
+
+@torch.inference_mode()
+def plain_decode(model: Any, sequences: list[Sequence]) -> Iterator[int | Reduction]:
+    """One sequence after another, a token at a time. With pencil_hf, its engine takes the place of this loop."""
+    check_wrappers(model)
+    runner = SequentialRunner(model)
+    for sequence in sequences:
+        while not sequence.stop_reason:
+            logits = runner.next_logits(sequence)
+            scores = (logits := logits.to(torch.promote_types(logits.dtype, torch.float32))).clone()
+            forbid(scores, [(sequence, [])])
+            token = choose(sequence, scores, logits)
+            reduction = take(sequence, token, runner.device)
+            yield from (token, reduction) if reduction else (token,)
+        runner.release(sequence)
+
+
+def generate(*args: Any, model: Any, decode: Decode = plain_decode, **kwargs: Any) -> Any:
     """`model.generate`, which erases each finished thought: `C [CALL] T [SEP] A [RETURN]` becomes `C A`.
 
     Args:
         pencil (`bool`, *optional*, defaults to the generation config's, which is `True`):
             Apply the rule. With `False`, this is the stock `generate`.
         pencil_drafts (`bool`, *optional*, defaults to `True`):
-            Speculative decoding. The tokens stay the same, sampled ones too.
+            Speculative decoding, where pencil_hf runs the model. The tokens stay the same, sampled ones too.
         output_trace (`bool`, *optional*, defaults to `False`):
             With `return_dict_in_generate=True`, also return every generated token, erased or not.
         kwargs:
@@ -40,7 +65,7 @@ def generate(*args: Any, model: Any, engine_class: type[Engine] = Engine, **kwar
             return _stock_generate(model)(*args, **_stock_length(model, arguments) | kwargs)
     streamer = arguments.pop("streamer", None)
     try:
-        return _generate(engine_class(model), arguments, streamer)
+        return _generate(unwrap(model), decode, arguments, streamer)
     finally:
         # Also after an error, or a thread that reads the streamer would wait for ever.
         if streamer is not None:
@@ -53,15 +78,15 @@ def follows_rule(model: Any, generation_config: Any) -> bool:
     return bool(next((choice for choice in choices if choice is not None), False))
 
 
-def _generate(engine: Engine, arguments: dict[str, Any], streamer: Any) -> torch.Tensor | PencilOutput:
-    input_ids, mask = _take_input_ids(engine.model, arguments), arguments.pop("attention_mask", None)
+def _generate(model: Any, decode: Decode, arguments: dict[str, Any], streamer: Any) -> torch.Tensor | PencilOutput:
+    input_ids, mask = _take_input_ids(model, arguments), arguments.pop("attention_mask", None)
     _take_cache(arguments)
-    params, config = read_settings(engine.model, arguments, input_ids.shape[1])
+    params, config = read_settings(model, arguments, input_ids.shape[1])
     if not config.return_dict_in_generate:
         if params.output_trace:
             raise ValueError("output_trace=True needs return_dict_in_generate=True.")
         params = replace(params, output_scores=False, output_logits=False)
-    pad = [*token_ids(config.pad_token_id), *config.eos_token_id, engine.markers.ret][0]
+    pad = [*token_ids(config.pad_token_id), *config.eos_token_id, Markers.from_config(model.config).ret][0]
     if mask is None:  # As in the stock `generate`, padding is known by its token unless that is an end token too.
         is_known = config.pad_token_id is not None and pad not in params.eos_token_ids
         mask = input_ids != pad if is_known else torch.ones_like(input_ids)
@@ -71,11 +96,11 @@ def _generate(engine: Engine, arguments: dict[str, Any], streamer: Any) -> torch
     if streamer is not None and len(input_ids) * samples > 1:
         raise NotImplementedError("PENCIL supports a streamer for one row only: rows move at their own pace.")
 
-    rows = []
+    rows, limit = [], context_limit(model.config) or inf
     for index, (ids, real) in enumerate(zip(input_ids.cpu(), mask.cpu().bool(), strict=True)):
         own = replace(params, processors=tuple(for_batch_row(processor, index) for processor in params.processors))
         try:
-            rows += [engine.add_request(ids[real], own) for _ in range(samples)]
+            rows += [new_sequence(model, ids[real].tolist(), own, limit) for _ in range(samples)]
         except ValueError as error:
             raise ValueError(f"Prompt {index}: {error}") from None
     # The first row has the caller's own objects, and the others copies made before any is used.
@@ -85,12 +110,11 @@ def _generate(engine: Engine, arguments: dict[str, Any], streamer: Any) -> torch
 
     if streamer is not None:
         streamer.put(torch.tensor([rows[0].context]))
-    while engine.has_unfinished_requests():
-        for event in engine.step():
-            if type(event) is FinishEvent and event.sequence.error:
-                raise event.sequence.error
-            if streamer is not None:
-                _stream(streamer, event)
+    for step in decode(model, rows):
+        if streamer is not None and not isinstance(step, Reduction):
+            streamer.put(torch.tensor([step]))
+        elif isinstance(step, Reduction) and hasattr(streamer, "erase"):
+            streamer.erase(step.call, step.sep + 1)
 
     output = collect(input_ids.repeat_interleave(samples, 0), mask.repeat_interleave(samples, 0), rows, pad)
     if config.return_dict_in_generate:
@@ -143,11 +167,3 @@ def _take_cache(arguments: dict[str, Any]) -> None:
     caches = [cache for name in ("cache", "past_key_values") if (cache := arguments.pop(name, None)) is not None]
     if any(type(cache).__name__ != "PencilCache" or cache.get_seq_length() for cache in caches):
         raise NotImplementedError("PENCIL does not support past_key_values or cache: continue from output.contexts.")
-
-
-def _stream(streamer: Any, event: Event) -> None:
-    if type(event) is TokenEvent:
-        for token in torch.tensor(event.tokens)[:, None].unbind():
-            streamer.put(token)
-    elif type(event) is EraseEvent and hasattr(streamer, "erase"):
-        streamer.erase(event.start, event.stop)

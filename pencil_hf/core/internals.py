@@ -1,7 +1,6 @@
-"""Every use of a private name of transformers."""
+"""Every use that the core makes of a private name of transformers."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -40,34 +39,6 @@ def keep_custom_entries(generation_config: Any) -> None:
 
 def from_config(architecture: Any, config: Any, **settings: Any) -> Any:
     return architecture._from_config(config, **settings)
-
-
-def attention_name(config: Any) -> str:
-    return (
-        config.get_text_config(decoder=True) if type(config).sub_configs else config
-    )._attn_implementation or "eager"
-
-
-def reads_4d_masks(config: Any) -> bool:
-    """Flash attention takes any mask for padding, and flex attention wants its own kind."""
-    return not any(kind in attention_name(config) for kind in ("flash", "flex", "paged"))
-
-
-def mask_reading_attention(model: Any) -> str:
-    """The model's attention, or the one that stands in for it where a 4D mask is needed."""
-    if reads_4d_masks(model.config):
-        return attention_name(model.config)
-    return "sdpa" if model._supports_sdpa else "eager"
-
-
-@contextmanager
-def using_attention(config: Any, name: str) -> Iterator[None]:
-    config, before = config.get_text_config(decoder=True), attention_name(config)
-    config._attn_implementation = name
-    try:
-        yield
-    finally:
-        config._attn_implementation = before
 
 
 UPLOAD = "_upload_modified_files"

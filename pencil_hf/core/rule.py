@@ -42,18 +42,20 @@ class Reduction(NamedTuple):
         del context[self.call : self.sep + 1]
 
 
-def find_reduction(context: Sequence[int], markers: Markers) -> Reduction | None:
+def find_reduction(
+    context: Sequence[int], markers: Markers, first_call: int = 0, first_sep: int = 0
+) -> Reduction | None:
     """What a `[RETURN]` after `context` would close: the last `[SEP]`, and the last `[CALL]` before it."""
-    sep = _last(context, markers.sep, len(context))
-    call = _last(context, markers.call, sep)
+    sep = _last(context, markers.sep, first_sep, len(context))
+    call = _last(context, markers.call, first_call, sep)
     return Reduction(call, sep) if call >= 0 else None
 
 
-def _last(context: Sequence[int], token: int, stop: int) -> int:
+def _last(context: Sequence[int], token: int, first: int, stop: int) -> int:
     # Ever longer stretches, so that the cost follows the distance and not the context's length.
     span = 64
-    while stop > 0:
-        start = max(stop - span, 0)
+    while stop > first:
+        start = max(stop - span, first)
         if token in (stretch := context[start:stop]):
             return stop - 1 - stretch[::-1].index(token)
         stop, span = start, span * 4
@@ -66,14 +68,19 @@ def follow(context: list[int], tokens: list[int], markers: Markers) -> Iterator[
     A `[RETURN]` that matches nothing is an ordinary token.
     """
     start, stop = 0, -1
+    first_call = first_sep = 0  # No match starts before these, so a failed search is never repeated.
     for _ in range(tokens.count(markers.ret)):
         stop = tokens.index(markers.ret, stop + 1)
         context += tokens[start:stop]
         start = stop
-        if reduction := find_reduction(context, markers):
+        if reduction := find_reduction(context, markers, first_call, first_sep):
             reduction.apply(context)
-            start += 1
+            start, first_sep = start + 1, min(first_sep, reduction.call)
             yield stop, reduction
+        else:
+            first_sep = len(context)
+            while first_call < len(context) and context[first_call] != markers.call:
+                first_call += 1
     context += tokens[start:]
 
 

@@ -1,6 +1,5 @@
-"""The plain runner: padded batches over the paged cache, through the model's own `forward`, on any device."""
+"""The plain way to run any causal LM under the rule: one sequence at a time, on the model's stock cache."""
 
-import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -8,157 +7,89 @@ from operator import attrgetter
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import numpy as np
 import torch
 from torch import Tensor
-from transformers import Cache
 
-from .architecture import additive_mask, attention_windows, forward_parameters, layer_masks
-from .forward import stock_forward
-from .internals import mask_reading_attention, reads_4d_masks, using_attention
-from .kv_cache import BLOCK_SIZE, KVCache
-from .sequence import Chunk, Sequence
+from .architecture import OWN_POSITIONS, forward_parameters, reset_rope, rope_length
+from .forward import CACHE_NAMES, stock_forward
+from .sequence import Sequence
+
+# A step from their cache does not equal a pass over the whole context, so every token gets one of those.
+UNCACHED = {"dory", "moshi", "openai-gpt", "recurrent_gemma", "xlm", "xlnet", "xlstm"}
 
 _lock = threading.Lock()
 _users: WeakKeyDictionary[Any, tuple[int, ExitStack]] = WeakKeyDictionary()
 
 
 class ModelRunner:
-    """Reads each sequence's new tokens after its cached ones, and gives logits.
+    """What every runner needs to call a model as the stock one, without dropout, and to leave it as it was."""
 
-    A reduction and a rejected draft both just lower a sequence's cached length, so a runner need not know of either.
-    """
-
-    max_batch_tokens = 2048
-    max_prefill_tokens = 1024  # of one sequence in one pass
-    max_num_seqs = sys.maxsize
-    speculates = True
-
-    def __init__(self, model: Any, cache: KVCache) -> None:
-        self.model, self.cache = model, cache
-        self.windows = attention_windows(model.config)
-        self.parameters = forward_parameters(model)
-        self.device, self.dtype = model.device, model.dtype
+    def __init__(self, model: Any) -> None:
+        self.model, self.device, self.parameters = model, model.device, forward_parameters(model)
         ModelRunner.refresh(self)
-
-    def run(self, chunks: list[Chunk]) -> Tensor:
-        """The wanted logits of all the chunks, in order: `[sum(wanted), vocabulary]`."""
-        logits: dict[Sequence, Tensor] = {}
-        with self.evaluating():
-            for batch in _similar(chunks):
-                logits.update(zip((chunk.sequence for chunk in batch), self._run_padded(batch), strict=True))
-        return torch.cat([logits[chunk.sequence] for chunk in chunks])
-
-    def release(self, sequence: Sequence) -> None:
-        self.cache.resize(sequence, 0)
 
     def refresh(self) -> None:
         """Called before a new request runs, since the model may have changed."""
         self.modules, config = list(self.model.modules()), self.model.config.get_text_config(decoder=True)
         # A config that was used in training may ask for these, and a router's loss cannot read our masks.
         extras = ("output_router_logits", "output_hidden_states", "output_attentions")
-        self.settings: dict[str, Any] = {"return_dict": True} | {
-            name: False for name in extras if getattr(config, name, False)
-        }
+        self.settings: dict[str, Any] = {name: False for name in extras if getattr(config, name, False)}
+        self.settings["return_dict"] = True
+
+    def prepare(self, changes: ExitStack) -> None:
+        """Readies the model for a pass, and notes in `changes` how to undo that."""
+        for module in filter(attrgetter("training"), self.modules):
+            module.training = False
+            changes.callback(setattr, module, "training", True)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Turns off dropout and attention that misreads masks. Of several threads, the last to leave puts them back."""
-        model = self.model
+        """Holds the model ready. Of several threads, the last to leave puts it back."""
         with _lock:
-            users, changes = _users.get(model) or (0, ExitStack())
-            _users[model] = users + 1, changes
-            for module in filter(attrgetter("training"), self.modules):
-                module.training = False
-                changes.callback(setattr, module, "training", True)
-            if not reads_4d_masks(model.config):
-                changes.enter_context(using_attention(model.config, mask_reading_attention(model)))
+            users, changes = _users.get(self.model) or (0, ExitStack())
+            _users[self.model] = users + 1, changes
+            self.prepare(changes)
         try:
             with stock_forward():
                 yield
         finally:
             with _lock:
-                if users := _users.pop(model)[0] - 1:
-                    _users[model] = users, changes
+                if users := _users.pop(self.model)[0] - 1:
+                    _users[self.model] = users, changes
                 else:
                     changes.close()
 
-    def _run_padded(self, chunks: list[Chunk]) -> list[Tensor]:
-        width = max(len(chunk.tokens) for chunk in chunks)
-        blocks = max(-(-(chunk.start + len(chunk.tokens)) // BLOCK_SIZE) for chunk in chunks)
-        tokens, positions, table, real, slots = columns = [], [], [], [], []  # type: ignore[var-annotated]
-        for sequence, start, new, _, _ in chunks:
-            # Rows are padded on the left by repeating their first token, and the copies are not stored.
-            padding, places = width - len(new), range(start, start + len(new))
-            tokens += new[:1] * padding + new
-            positions += [start] * padding + [*places]
-            table += (sequence.blocks + sequence.blocks[:1] * blocks)[:blocks]
-            real += range(len(tokens) - len(new), len(tokens))
-            slots += [sequence.blocks[place // BLOCK_SIZE] * BLOCK_SIZE + place % BLOCK_SIZE for place in places]
-        numbers = torch.from_numpy(np.array(sum(columns, []), np.int64)).to(self.device)
-        input_ids, position_ids, *addresses = numbers.split_with_sizes(list(map(len, columns)))
-        input_ids, position_ids = input_ids.view(-1, width), position_ids.view(-1, width)
 
-        distances = position_ids[:, None, :, None] - torch.arange(blocks * BLOCK_SIZE, device=self.device)
-        mask = layer_masks(
-            self.windows,
-            lambda window: additive_mask(
-                (distances >= 0) & (distances < window) if window else distances >= 0, self.dtype
-            ),
-        )
-        cache = PagedView(self.cache, *addresses)
-        inputs = self.settings | {"cache" if "cache" in self.parameters else "past_key_values": cache}
-        if "logits_to_keep" in self.parameters:
-            inputs["logits_to_keep"] = max(1, *(chunk.wanted for chunk in chunks))
-        logits = self.model(
-            input_ids=input_ids,
-            position_ids=position_ids,
-            attention_mask=mask,
-            use_cache=True,
-            **inputs,
-        ).logits
-        if not self.cache.pools:
-            raise NotImplementedError(f"PENCIL needs a key-value cache, which {type(self.model).__name__} ignores.")
-        return [rows[len(rows) - chunk.wanted :] for chunk, rows in zip(chunks, logits, strict=True)]
+class SequentialRunner(ModelRunner):
+    """Reads the context afresh after a reduction, as not every kind of cache can be cut back."""
 
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        names = [name for name in CACHE_NAMES if name in self.parameters]
+        self.cache_name = names[0] if names and model.config.model_type not in UNCACHED else None
+        self.rope_length = rope_length(model.config) or (lambda length: 0)
+        self.states: dict[Sequence, tuple[int, Any]] = {}  # a stock cache, and how many tokens it holds
 
-class PagedView(Cache):
-    """The paged cache as a model sees it in one pass: new keys and values go in, and each row's blocks come out."""
+    def release(self, sequence: Sequence) -> None:
+        self.states.pop(sequence, None)
 
-    def __init__(self, cache: KVCache, table: Tensor, real: Tensor, slots: Tensor) -> None:
-        super().__init__(layers=[])
-        self.cache = cache
-        self.addresses: dict[torch.device, tuple[Tensor, ...]] = {table.device: (table, real, slots)}
+    def next_logits(self, sequence: Sequence) -> Tensor:
+        # Stock caches promise no more than the stock `generate` asks of them: a first pass, then single tokens.
+        length, end = self.states.get(sequence, (0, None))[0], len(sequence.context)
+        if not (length == sequence.cached == end - 1 and self.rope_length(length) == self.rope_length(end)):
+            self.states.pop(sequence, None)
+        return self.read(sequence, end)
 
-    def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
-        """`[rows, heads, tokens, size]` each, to `[rows, heads, positions, size]`."""
-        if (device := keys.device) not in self.addresses:
-            self.addresses[device] = tuple(each.to(device) for each in next(iter(self.addresses.values())))
-        (table, real, slots), (rows, _, width, _) = self.addresses[device], keys.shape
-        shapes, seen = [new.shape[1::2] for new in (keys, values)], []
-        pools = self.cache.layer(layer_idx, [(BLOCK_SIZE, *shape) for shape in shapes], values)
-        for pool, new, shape in zip(pools, (keys, values), shapes, strict=True):
-            new = new.transpose(1, 2).reshape(-1, *shape).type_as(pool)
-            pool.view(-1, *shape).index_copy_(0, slots, new if real.numel() == rows * width else new[real])
-            seen.append(pool.index_select(0, table).view(rows, -1, *shape).transpose(1, 2))
-        return tuple(seen)
-
-
-def _similar(chunks: list[Chunk]) -> Iterator[list[Chunk]]:
-    """Batches in which padding at most doubles the tokens and the keys, so that one long row does not widen all."""
-    batches: list[list[Chunk]] = []
-    sizes: list[tuple[int, int, int, int]] = []  # the most tokens and their sum; the most keys and their sum
-    for chunk in sorted(chunks, key=lambda chunk: (-len(chunk.tokens), -chunk.start)):
-        count, length = len(chunk.tokens), chunk.start + len(chunk.tokens)
-        for index, (width, tokens, longest, keys) in enumerate(sizes):
-            rows, longest = len(batches[index]) + 1, max(longest, length)
-            if rows * width <= 2 * (tokens + count) + BLOCK_SIZE and rows * longest <= 2 * (
-                keys + length + rows * BLOCK_SIZE
-            ):
-                batches[index].append(chunk)
-                sizes[index] = width, tokens + count, longest, keys + length
-                break
-        else:
-            batches.append([chunk])
-            sizes.append((count, count, length, length))
-    return iter(batches)
+    def read(self, sequence: Sequence, stop: int) -> Tensor:
+        """Moves the sequence's state on to `stop`, and returns the logits there."""
+        start, cache = self.states.pop(sequence, (0, None))
+        reset_rope(self.model)
+        inputs = self.settings | ({"logits_to_keep": 1} if "logits_to_keep" in self.parameters else {})
+        if "position_ids" in self.parameters and self.model.config.model_type not in OWN_POSITIONS:
+            inputs["position_ids"] = torch.arange(start, stop, device=self.device)[None]
+        inputs |= {self.cache_name: cache, "use_cache": True} if self.cache_name else {"use_cache": False}
+        with self.evaluating():
+            output = self.model(input_ids=torch.tensor([sequence.context[start:stop]], device=self.device), **inputs)
+        if self.cache_name and (caches := [output[name] for name in CACHE_NAMES if name in output]):
+            self.states[sequence] = stop, caches[0]
+        return output.logits[0, -1:]

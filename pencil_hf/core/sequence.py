@@ -1,12 +1,13 @@
 """One request: its settings, its live context, its counts and why it stopped."""
 
 import copy
+import random
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from math import inf
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -154,11 +155,17 @@ class Sequence:
         return False
 
 
-class Chunk(NamedTuple):
-    """A sequence's share of a forward pass: `tokens`, which end with `draft`, from position `start` on."""
-
-    sequence: Sequence
-    start: int
-    tokens: list[int]
-    draft: list[int]
-    wanted: int  # how many of the last tokens need logits: none while a long prompt is being read
+def new_sequence(
+    model: Any, prompt: list[int], params: SamplingParams, max_context: float, seed: int | None = None
+) -> Sequence:
+    """Checks a prompt of token ids. Without a seed, a sample draws one from PyTorch's generator."""
+    vocabulary = model.get_input_embeddings().weight.shape[0]
+    if not all(type(token) is int and 0 <= token < vocabulary for token in prompt):
+        raise ValueError(f"A prompt is a list of token ids from 0 to {vocabulary - 1:,}.")
+    if seed is None:
+        seed = int(torch.randint(1 << 62, ())) if params.do_sample else 0
+    seed = random.Random(seed).getrandbits(64)  # so that the streams of neighbouring seeds do not overlap
+    sequence = Sequence(prompt, Markers.from_config(model.config), params, max_context, seed)
+    if not 0 < (length := len(sequence.context)) <= max_context:
+        raise ValueError(f"The prompt has {length} tokens once reduced, and this model reads 1 to {max_context}.")
+    return sequence

@@ -11,10 +11,22 @@ from transformers.integrations.fsdp import is_fsdp_managed_module
 
 from .internals import build_processors, merge_generation_config
 from .rule import Markers
-from .sampler import CONTEXT_FREE
 from .sequence import DEFAULT_BUDGET, SamplingParams
 from .stopping import StopStrings, for_one_row
 
+# These read the scores alone, and not the context.
+CONTEXT_FREE = {
+    generation.EpsilonLogitsWarper,
+    generation.EtaLogitsWarper,
+    generation.InfNanRemoveLogitsProcessor,
+    generation.LogitNormalization,
+    generation.MinPLogitsWarper,
+    generation.SuppressTokensLogitsProcessor,
+    generation.TemperatureLogitsWarper,
+    generation.TopKLogitsWarper,
+    generation.TopPLogitsWarper,
+    generation.TypicalLogitsWarper,
+}
 # These keep no state, so the same context gives the same scores again.
 STATELESS = CONTEXT_FREE | {
     generation.NoBadWordsLogitsProcessor,

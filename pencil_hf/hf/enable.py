@@ -8,10 +8,11 @@ import torch
 from tokenizers import AddedToken
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ..core.architecture import check_architecture, context_limit, unwrap
+from ..core.architecture import context_limit, unwrap
 from ..core.markers import DEFAULT_SPELLINGS, SPELLINGS_KEY, marker_ids, marker_spellings
 from ..core.rule import Markers
 from ..core.settings import token_ids
+from ..runners.architecture import check_architecture
 from ..traces.chat import end_of_turn_id
 from ..training.lora import remember_untrained_markers
 from .hub import companion_writer

@@ -15,7 +15,7 @@ from ..core.attach import is_attached
 from ..core.rule import Markers
 from ..core.sequence import SamplingParams, Sequence
 from ..core.settings import read_settings
-from ..runners.engine import Engine
+from ..engine.engine import Engine
 from ..traces.chat import chat_prompt_ids
 from .loading import attach_rule
 

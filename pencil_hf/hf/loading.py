@@ -10,17 +10,19 @@ from ..core import loader
 from ..core.architecture import unwrap
 from ..core.attach import attach, detach
 from ..core.saving import Writer, write_code
-from ..runners.engine import Engine
+from ..engine.engine import decode
+from ..runners.architecture import check_architecture
 from ..training.attention import PackedRule
 from ..training.gelu import TrainingGELU, replace_gelu
 from ..training.lora import AdapterCheck
 
-generate = partial(core.generate, engine_class=Engine)
+generate = partial(core.generate, decode=decode)
 
 
 def attach_rule(model: Any, write: Writer = write_code) -> None:
     model = unwrap(model)
-    attach(model, Engine, PackedRule, write)
+    check_architecture(model.config)
+    attach(model, decode, PackedRule, write)
     model.pencil_hooks.append(model.base_model.register_forward_pre_hook(AdapterCheck(model)))
     replace_gelu(model, NewGELUActivation, TrainingGELU)
 

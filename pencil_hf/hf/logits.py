@@ -5,11 +5,13 @@ from typing import Any
 import torch
 from transformers import LogitsProcessor
 
-from ..core.rule import Markers, find_reduction
+from ..core.rule import Markers
+from ..core.sampler import forbid
+from ..core.sequence import SamplingParams, Sequence
 
 
 class PencilLogitsProcessor(LogitsProcessor):
-    """Forbids a `[RETURN]` that would match nothing in the reduced context that it is given.
+    """Forbids a `[RETURN]` that would match nothing after the tokens that it is given.
 
     `generate` does so itself, and takes one passed in `logits_processor` as its setting.
 
@@ -25,9 +27,6 @@ class PencilLogitsProcessor(LogitsProcessor):
         self.allow_unmatched_return = allow_unmatched_return
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        if self.allow_unmatched_return:
-            return scores
-        unmatched = [row for row, ids in enumerate(input_ids.tolist()) if not find_reduction(ids, self.markers)]
-        scores = scores.clone()
-        scores[unmatched, self.markers.ret] = -torch.inf
+        params = SamplingParams(allow_unmatched_return=self.allow_unmatched_return)
+        forbid(scores := scores.clone(), [(Sequence(ids, self.markers, params), []) for ids in input_ids.tolist()])
         return scores

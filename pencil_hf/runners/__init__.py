@@ -1,1 +1,1 @@
-"""Quicker ways to run the engine's step than a saved model carries. None of them changes a result."""
+"""The ways to run one forward pass of the engine."""

@@ -4,7 +4,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..core.sequence import Chunk
+from ..core.sequence import Sequence
+
+
+class Chunk(NamedTuple):
+    """A sequence's share of a forward pass: `tokens`, which end with `draft`, from position `start` on."""
+
+    sequence: Sequence
+    start: int
+    tokens: list[int]
+    draft: list[int]
+    wanted: int  # how many of the last tokens need logits: none while a long prompt is being read
 
 
 class Batch(NamedTuple):

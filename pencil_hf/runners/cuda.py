@@ -12,8 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..core.kv_cache import BLOCK_SIZE
 from .batch import Attention, Batch
+from .kv_cache import BLOCK_SIZE
 from .packed import Attend, PackedRunner
 
 QUERIES, KEYS = 16, 32  # in a tile. Small, so that it fits the shared memory of any card.

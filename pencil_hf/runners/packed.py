@@ -9,12 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.architecture import layer_masks
-from ..core.kv_cache import KVCache
-from ..core.runner import ModelRunner
-from ..core.sequence import Chunk
-from .batch import Attention, Batch
+from .batch import Attention, Batch, Chunk
+from .kv_cache import KVCache
 from .lazy_mask import LazyMask
+from .masks import layer_masks
+from .padded import PaddedRunner
 
 logger = logging.getLogger(__name__)
 
@@ -26,10 +25,10 @@ class Unsupported(Exception):
     """The model does something that a quick path cannot repeat exactly, so a plainer one runs it."""
 
 
-class PackedRunner(ModelRunner):
+class PackedRunner(PaddedRunner):
     """Calls the model's own `forward`, so hooks, adapters and quantised layers all work.
 
-    That takes a model whose tokens meet only in SDPA. If the first pass shows otherwise, it runs as the plain one does.
+    That takes a model whose tokens meet only in SDPA. If the first pass shows otherwise, the batches are padded.
     """
 
     def __init__(self, model: Any, cache: KVCache) -> None:

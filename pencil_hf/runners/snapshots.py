@@ -1,30 +1,47 @@
-"""A quicker way back from a reduction for models with a recurrent state: a copy of it from before the `[CALL]`."""
+"""The runner for models that cannot forget by mask: recurrent layers, ALiBi, chunks, dynamic RoPE."""
 
 import copy
+import sys
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from ..core.kv_cache import KVCache
+from ..core.architecture import rope_length
+from ..core.runner import SequentialRunner
 from ..core.sequence import Sequence
-from ..core.sequential_runner import SequentialRunner
+from .batch import Chunk
+from .kv_cache import KVCache
 
 MAX_SNAPSHOTS = 8
 STEP_COST = 16  # A pass over one token costs about as much as this many more in a long pass.
 
 
 class SnapshotRunner(SequentialRunner):
-    """Goes on from the latest snapshot that is still valid, unless reading the context afresh is quicker."""
+    """After a reduction, goes on from a copy of the state from before the `[CALL]`, unless afresh is quicker."""
+
+    max_batch_tokens = 2048
+    max_prefill_tokens = sys.maxsize
+    max_num_seqs = 8  # Each holds a state, and gains nothing from company.
+    passes_per_turn = 1
+    speculates = False  # A state cannot be cut back after a miss.
 
     def __init__(self, model: Any, cache: KVCache) -> None:
-        super().__init__(model, cache)
+        super().__init__(model)
+        self.cache = cache  # only for its budget
+        self.has_fixed_rope = not rope_length(model.config)
         self.snapshots: dict[Sequence, list[tuple[int, Any]]] = {}  # shortest first, and never written to
+
+    def run(self, chunks: list[Chunk]) -> Tensor:
+        next_logits = self.next_logits if self.has_fixed_rope else super().next_logits
+        return torch.cat([next_logits(chunk.sequence) for chunk in chunks])
 
     def fork(self, source: Sequence, target: Sequence) -> None:
         self.snapshots[target] = [each for each in self.snapshots.get(source, []) if each[0] <= target.cached][-1:]
 
     def release(self, sequence: Sequence) -> None:
         super().release(sequence)
+        self.cache.resize(sequence, 0)
         self.snapshots.pop(sequence, None)
 
     def next_logits(self, sequence: Sequence) -> Tensor:

@@ -6,8 +6,8 @@ import threading
 from collections import deque
 from typing import Any
 
-from ..core.engine import FinishEvent, TokenEvent
 from ..core.sequence import SamplingParams, Sequence
+from ..engine.engine import FinishEvent, TokenEvent
 
 logger = logging.getLogger(__name__)
 

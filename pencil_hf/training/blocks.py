@@ -24,6 +24,11 @@ def visibility(erased_at: Tensor, window: int | None) -> Callable[[Tensor, Tenso
     return sees
 
 
+def padded_to(erased_at: Tensor, length: int) -> Tensor:
+    """Padding is erased as soon as it is laid out, so it sees only itself."""
+    return torch.cat([erased_at, torch.arange(len(erased_at), length, device=erased_at.device) + 1])
+
+
 class Block(NamedTuple):
     """Some queries, and the keys that are alive for any of them. The context is a stack, so most keys carry over."""
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .blocks import visibility
+from .blocks import padded_to, visibility
 
 TILE = 128  # FlexAttention's
 # Its kernel for under 128 queries does not build for grouped heads.
@@ -46,9 +46,7 @@ def flex_mask(erased_at: Tensor, window: int | None) -> Any:
     from torch.nn.attention.flex_attention import BlockMask
 
     length = len(erased_at)
-    padding = -length % TILE
-    # The kernel asks about whole tiles. Padding is erased as soon as it is laid out.
-    erased_at = torch.cat([erased_at, torch.arange(length, length + padding, device=erased_at.device) + 1])
+    erased_at = padded_to(erased_at, length + -length % TILE)  # The kernel asks about whole tiles.
     sees = visibility(erased_at, window)
     starts = torch.arange(0, length, TILE, device=erased_at.device)
     needed = (starts <= starts[:, None]) & (starts[:, None] < erased_at.view(-1, TILE).amax(1))

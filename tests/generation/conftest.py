@@ -1,20 +1,17 @@
 import pytest
 
-from pencil_hf.core import engine as core
-from pencil_hf.core.scheduler import Scheduler
+from pencil_hf.engine.scheduler import Scheduler
 from pencil_hf.runners.cpu.runner import CpuRunner
-from pencil_hf.runners.engine import Engine
+from pencil_hf.runners.padded import PaddedRunner
 
 
-@pytest.fixture(params=["compiled", "packed", "plain"])
+@pytest.fixture(params=["compiled", "packed", "padded"])
 def runner(request, monkeypatch):
-    """Runs a float32 test on the compiled program, on packed rows through `forward`, and as a saved model does."""
+    """Runs a float32 test on the compiled program, on packed rows through `forward`, and on padded batches."""
     if request.param == "packed":
         monkeypatch.setattr(CpuRunner, "_program", lambda self: None)
-    if request.param == "plain":
-        monkeypatch.setattr(Engine, "make_runner", core.Engine.make_runner)
-        monkeypatch.setattr(Engine, "scheduler_class", Scheduler)
-        monkeypatch.setattr(Engine, "make_proposer", core.Engine.make_proposer)
+    if request.param == "padded":
+        monkeypatch.setattr("pencil_hf.engine.engine.make_runner", PaddedRunner)
     return request.param
 
 

@@ -26,7 +26,7 @@ CAN_RUN = torch.cuda.is_available() or IS_INTERPRETED
 )
 def test_paged_attention_gives_the_stock_logits(model_type, settings, monkeypatch):
     model = stock_model(model_type, num_hidden_layers=1, **settings).to("cpu" if IS_INTERPRETED else "cuda")
-    monkeypatch.setattr(Engine, "make_runner", lambda engine, cache: cuda.CudaRunner(engine.model, cache))
+    monkeypatch.setattr("pencil_hf.engine.engine.make_runner", cuda.CudaRunner)
     scripts = {prompt: [*trace[:12], 0] for prompt, trace in long_scripts().items()} | {(4, 5): CASES[4, 5]}
     assert_logits_are_fresh(model, scripts, 1e-4)
 
@@ -59,7 +59,7 @@ def test_the_kernel_builds_within_a_cards_shared_memory(capability, dtype, size)
 def test_a_pass_reads_nothing_back_from_the_device(monkeypatch):
     """On the meta device any such read raises. The first pass looks at its keys once, which this one is told."""
     monkeypatch.setattr(cuda, "paged_attention", {(3, 2): lambda *args, **settings: None})
-    monkeypatch.setattr(Engine, "make_runner", lambda engine, cache: cuda.CudaRunner(engine.model, cache))
+    monkeypatch.setattr("pencil_hf.engine.engine.make_runner", cuda.CudaRunner)
     engine = Engine(stock_model("llama").to("meta"))
     engine.runner.key_heads.counts.update({0: 2, 1: 2})
     engine.add_request([4] * 9, pencil_drafts=False)

@@ -21,9 +21,8 @@ from oracle import reduced
 from tiny import END, MARKERS
 
 from pencil_hf import Engine
-from pencil_hf.core import engine as core
-from pencil_hf.core.engine import EraseEvent, FinishEvent, TokenEvent
-from pencil_hf.core.kv_cache import BLOCK_SIZE
+from pencil_hf.engine.engine import EraseEvent, FinishEvent, TokenEvent
+from pencil_hf.runners.kv_cache import BLOCK_SIZE
 
 SAMPLED = {"do_sample": True, "temperature": 3.0, "output_trace": True}
 
@@ -147,7 +146,6 @@ def test_a_context_that_the_cache_cannot_hold_stops_or_is_refused():
     assert (sequence.stop_reason, len(sequence.context)) == ("context", BLOCK_SIZE + 1)
 
 
-@pytest.mark.parametrize("runner", ["compiled", "packed"], indirect=True)
 @pytest.mark.parametrize("length", [1, 2, 65, 300])
 def test_samples_of_one_prompt_read_it_once(length, runner, passes):
     model, prompt = stock_model("llama"), Random(0).choices(range(4, 16), k=length)
@@ -163,7 +161,7 @@ def test_one_long_prompt_among_short_ones_plans_a_small_cache_for_an_8b_model():
     config = hf.LlamaConfig(**sizes, vocab_size=128_256, max_position_embeddings=8192, pencil=MARKERS.to_config())
     with torch.device("meta"):
         model = hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    engine = core.Engine(model, max_cache_bytes=80 << 30)
+    engine = Engine(model, max_cache_bytes=80 << 30)
     for number, length in enumerate([4096, *[32] * 255]):
         engine.add_request([10 + number] * length)
     engine._take_requests()

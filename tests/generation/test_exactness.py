@@ -20,8 +20,8 @@ from generation.naive import (
 from tiny import END, FAMILIES, MARKERS
 
 from pencil_hf.core.rule import replay
-from pencil_hf.core.runner import ModelRunner
 from pencil_hf.runners.cpu.runner import CpuRunner
+from pencil_hf.runners.padded import PaddedRunner
 
 PROMPTS = [[4], [4, 5, CALL, 5, SEP, 4], [CALL, SEP], [5, 4] * 20 + [CALL, 4, SEP], [5, CALL, SEP, RETURN, 4]]
 CASES = {
@@ -76,8 +76,8 @@ def test_every_shape_of_reduction_leaves_the_logits_of_a_fresh_pass(family, atte
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_runner_leaves_the_logits_of_a_fresh_pass(family, runner, passes):
     assert_logits_are_fresh(pencil_model(family, dtype=torch.float32), CASES | long_scripts(), 1e-3, every=2)
-    assert type(passes[0][0]) is (ModelRunner if runner == "plain" else CpuRunner)
-    assert runner == "plain" or bool(passes[0][0].workspace) == (runner == "compiled")
+    assert type(passes[0][0]) is (PaddedRunner if runner == "padded" else CpuRunner)
+    assert runner == "padded" or bool(passes[0][0].workspace) == (runner == "compiled")
 
 
 def test_rows_that_wait_in_the_queue_come_back_in_order(runner, passes):
@@ -88,7 +88,7 @@ def test_rows_that_wait_in_the_queue_come_back_in_order(runner, passes):
 
 
 def test_long_prompts_are_read_in_pieces(runner, passes, monkeypatch):
-    for cls in (ModelRunner, CpuRunner):
+    for cls in (PaddedRunner, CpuRunner):
         monkeypatch.setattr(cls, "max_prefill_tokens", 50)
     rng = Random(2)
     scripts = {tuple(rng.choices(range(4, 16), k=length)): random_trace(rng, 10) for length in (150, 3, 129)}

@@ -1,4 +1,4 @@
-"""Memory follows the live context, and drafts follow their luck."""
+"""Memory follows the live context, and drafts come where they pay."""
 
 from random import Random
 
@@ -9,7 +9,6 @@ from generation.naive import CALL, RETURN, SEP, Script, pencil_model, run
 from tiny import END, MARKERS
 
 from pencil_hf import Engine
-from pencil_hf.core import proposer
 from pencil_hf.core.sequence import SamplingParams, Sequence
 
 
@@ -60,18 +59,7 @@ def test_a_loop_is_found_in_its_second_turn_however_late_it_starts(period):
     assert sequence.stop_reason == "loop" and 2000 + period < sequence.reductions <= 2000 + 2 * period
 
 
-@pytest.mark.parametrize("runner", ["plain"], indirect=True)
-def test_the_plain_proposers_history_is_bounded(runner, monkeypatch):
-    monkeypatch.setattr(proposer, "MAX_NGRAMS", 64)
-    rng, engine = Random(0), Engine(pencil_model())
-    trace = [token for _ in range(10) for token in (CALL, *rng.choices(range(4, 16), k=20), SEP, RETURN)]
-    engine.add_request([4], logits_processor=[Script({(4,): [*trace, END]})])
-    sizes = [len(engine.proposer.successors) for _ in iter(engine.step, [])]
-    assert 32 < max(sizes) < 100
-
-
-@pytest.mark.parametrize("runner", ["compiled", "plain"], indirect=True)
-def test_erased_thoughts_are_drafted_from(runner, passes):
+def test_erased_thoughts_are_drafted_from(passes):
     thought = [CALL, *Random(0).choices(range(4, 16), k=40), SEP, RETURN]
     run(pencil_model(), [[4]], logits_processor=[Script({(4,): thought * 20 + [END]})])
     assert len(passes) < 20 * len(thought) / 6

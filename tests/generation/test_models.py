@@ -13,8 +13,8 @@ from generation.naive import CALL, RETURN, SEP, assert_logits_are_fresh, pencil_
 from tiny import END, tiny_model
 
 from pencil_hf import Engine, PencilCache, PencilGenerationMixin, disable_pencil
-from pencil_hf.core.architecture import check_architecture
 from pencil_hf.hf.loading import attach_rule
+from pencil_hf.runners.architecture import check_architecture
 
 SCRIPTS = {(4,): [CALL, 6, 7, SEP, 8, RETURN] * 6 + [END], (5, 6, CALL): [SEP, 9, 9, RETURN, END]}
 

@@ -18,7 +18,7 @@ from sharing.stand_in import run
 from tiny_text import CHAT_TEMPLATE, chat_tokenizer, enabled
 
 from pencil_hf import disable_pencil, enable_pencil, marker_rows, word_tokenizer
-from pencil_hf.core import sampler
+from pencil_hf.engine import sampler
 from pencil_hf.hf.grpo import PencilGRPOTrainer
 from pencil_hf.training.rewards import ShortContextReward
 
@@ -40,7 +40,7 @@ def quiet(monkeypatch, tmp_path):
 @pytest.fixture(autouse=True)
 def sampled(monkeypatch):
     """For each rollout, the log-probabilities of its tokens in the very scores that they were drawn from."""
-    logps, sample, pick, latest = {}, sampler.sample, sampler._pick, []
+    logps, sample, pick, latest = {}, sampler.sample, sampler.pick, []
 
     def recording_pick(scores, draws):
         tokens = pick(scores, draws)
@@ -64,8 +64,9 @@ def sampled(monkeypatch):
             known[chunk.sequence.generated_tokens :] = [latest.pop(0) for _ in range(chunk.wanted)]
         return choices
 
-    monkeypatch.setattr(sampler, "_pick", recording_pick)
-    monkeypatch.setattr("pencil_hf.core.engine.sample", recording_sample)
+    for module in ("core", "engine"):
+        monkeypatch.setattr(f"pencil_hf.{module}.sampler.pick", recording_pick)
+    monkeypatch.setattr("pencil_hf.engine.engine.sample", recording_sample)
     return logps
 
 

@@ -16,8 +16,8 @@ from tiny_text import CHAT_TEMPLATE, bpe_tokenizer, plain_model
 
 from benchmarks.servers import llama_server, vllm_server
 from pencil_hf import Engine, PencilCollator, bundled_model, enable_pencil, tokenize_traces
+from pencil_hf.engine.remote.engine import RemoteEngine
 from pencil_hf.experiments.problems import problems_by_size
-from pencil_hf.runners.remote.engine import RemoteEngine
 from pencil_hf.serving.conversion import write_gguf
 from pencil_hf.serving.limits import Limits
 from pencil_hf.serving.model import load

@@ -13,9 +13,9 @@ from typer.testing import CliRunner
 
 from pencil_hf import PencilLogitsProcessor, chat_prompt_ids, reduce
 from pencil_hf.cli import app
-from pencil_hf.core.engine import FinishEvent, TokenEvent
 from pencil_hf.core.rule import Markers, find_reduction
-from pencil_hf.runners.remote.engine import RemoteEngine
+from pencil_hf.engine.engine import FinishEvent, TokenEvent
+from pencil_hf.engine.remote.engine import RemoteEngine
 from pencil_hf.serving.model import load
 
 ENGINES = pytest.mark.parametrize("kind", ["embedded", "llama", "vllm"])
@@ -156,14 +156,14 @@ def test_another_vocabulary_is_refused(kind, urls, models, folders):
 def test_eval_gives_the_same_result_on_a_remote_engine(kind, urls, monkeypatch):
     command, url = ["eval", "sat", "--sizes", "4", "--count", "2", "--json"], urls(kind, "sat")
     local = CliRunner().invoke(app, command)
-    monkeypatch.delattr("pencil_hf.core.engine.Engine.step")
+    monkeypatch.delattr("pencil_hf.engine.engine.Engine.step")
     remote = CliRunner().invoke(app, [*command, "--engine", url])
     assert (remote.exit_code, remote.stdout) == (0, local.stdout) and '"accuracy": 1.0' in local.stdout
 
 
 def test_a_run_moves_on_when_its_replica_hangs(start_llama, urls, models, sat_prompts, generate, monkeypatch):
     with start_llama("sat") as hung, RemoteEngine(*models("sat"), [hung.url, urls("llama", "sat")]) as engine:
-        monkeypatch.setattr("pencil_hf.runners.remote.replica.HEALTH_TIMEOUT", 1)
+        monkeypatch.setattr("pencil_hf.engine.remote.replica.HEALTH_TIMEOUT", 1)
         hung.process.send_signal(signal.SIGSTOP)
         run = engine.add_request(sat_prompts[0], output_trace=True)
         while engine.has_unfinished_requests():

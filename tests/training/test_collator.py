@@ -17,9 +17,10 @@ from transformers import (
 )
 
 from pencil_hf import PencilCollator
-from pencil_hf.core.packing import Span, concatenate, pack
+from pencil_hf.core.forward import Span
 from pencil_hf.hf.loading import attach_rule
 from pencil_hf.training import block_attention, blocks, flex
+from pencil_hf.training.packed_row import concatenate, pack
 from pencil_hf.training.packing import cut_into_windows
 
 CALL, SEP, RETURN = MARKERS
@@ -131,7 +132,7 @@ def test_a_sliding_window_that_the_model_applies_only_through_its_mask():
 
 @pytest.mark.parametrize("window", [None, 5])
 def test_the_gpu_mask_lists_every_visible_pair(window):
-    erased_at, positions = erasures(examples() * 2), torch.from_numpy(packed(examples() * 2).positions)[None]
+    erased_at, positions = erasures(examples() * 2), torch.from_numpy(packed(examples() * 2).row.positions)[None]
     mask, index = flex.flex_mask(erased_at, window), torch.arange(len(erased_at))
     visible = (index <= index[:, None]) & (index[:, None] < erased_at)
     if window:

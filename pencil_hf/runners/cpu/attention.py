@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ...core.kv_cache import BLOCK_SIZE
+from ..kv_cache import BLOCK_SIZE
 from .rowwise import exp, kernel, to_bfloat16
 from .simd import LANES, floats, halves, keep_first, largest, load, maximum, splat, store, total, words
 from .tiles import BYTES, OUTER_ROWS, OUTER_VECTORS, outer_tile

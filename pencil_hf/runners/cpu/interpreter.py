@@ -8,8 +8,8 @@ import numba
 import numpy as np
 import torch
 
-from ...core.kv_cache import BLOCK_SIZE
 from ..batch import Batch
+from ..kv_cache import BLOCK_SIZE
 from .attention import attend, multiply_rows, store_keys
 from .instructions import ATTEND, DOT, OUTER, SELECT, STORE
 from .rowwise import kernel, run_rowwise

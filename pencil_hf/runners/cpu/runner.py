@@ -8,9 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...core.kv_cache import BLOCK_SIZE, KVCache
-from ...core.sequence import Chunk
-from ..batch import Attention, Batch
+from ..batch import Attention, Batch, Chunk
+from ..kv_cache import BLOCK_SIZE, KVCache
 from ..packed import Attend, PackedRunner, Unsupported
 from . import instructions as op
 from .guard import Guard

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from ...core.markers import RETURN, SEP
 from ...core.rule import Markers, replay
 from ...core.sequence import SamplingParams, Sequence
+from ...engine.engine import Engine
 from ...hf.hub import describe_model
-from ...runners.engine import Engine
 from ..fasp import END, compile_program
 from .machine import Machine
 from .program import turing_program

@@ -1,24 +1,26 @@
 """The engine: requests come and go at any time, and each step is one forward pass for those that are running."""
 
-import random
 from collections import deque
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
+from importlib.util import find_spec
 from math import inf
 from typing import Any, NamedTuple
 
 import torch
 
-from .architecture import check_architecture, context_limit, erases_by_mask, rope_length, unwrap
-from .kv_cache import KVCache
-from .proposer import NgramProposer, Proposer
-from .rule import Markers
-from .runner import ModelRunner
+from ..core.architecture import context_limit, rope_length, unwrap
+from ..core.rule import Markers, Reduction
+from ..core.sequence import SamplingParams, Sequence, new_sequence
+from ..core.settings import check_wrappers, read_settings
+from ..runners.architecture import check_architecture, erases_by_mask
+from ..runners.batch import Chunk
+from ..runners.kv_cache import KVCache
+from ..runners.lazy_mask import is_stock_sdpa
+from ..runners.masks import mask_reading_attention
+from ..runners.padded import PaddedRunner
+from ..runners.snapshots import SnapshotRunner
 from .sampler import sample, verify
 from .scheduler import Scheduler
-from .sequence import Chunk, SamplingParams, Sequence
-from .sequential_runner import SequentialRunner
-from .settings import check_wrappers, read_settings
 
 
 class TokenEvent(NamedTuple):
@@ -57,8 +59,6 @@ class Engine:
         max_cache_bytes: The budget for keys and values. By default half of the device's free memory.
     """
 
-    scheduler_class = Scheduler
-
     def __init__(self, model: Any, *, max_num_seqs: int | None = None, max_cache_bytes: int | None = None) -> None:
         self.model = model = unwrap(model)
         self.markers = Markers.from_config(model.config)
@@ -69,20 +69,12 @@ class Engine:
         if max_num_seqs < 1:
             raise ValueError(f"max_num_seqs must be at least 1, not {max_num_seqs}.")
         self.max_context = context_limit(model.config) or inf
-        self.vocab_size = model.get_input_embeddings().weight.shape[0]
         with torch.inference_mode():
-            self.runner = self.make_runner(KVCache(model, max_cache_bytes))
-        self.proposer = self.make_proposer()
-        self.scheduler = self.scheduler_class(self.runner, self.proposer, min(max_num_seqs, self.runner.max_num_seqs))
+            self.runner = make_runner(model, KVCache(model, max_cache_bytes))
+        self.proposer = make_proposer(self.runner)
+        self.scheduler = Scheduler(self.runner, self.proposer, min(max_num_seqs, self.runner.max_num_seqs))
         self._added: deque[Sequence] = deque()
         self._aborted: deque[Sequence] = deque()
-
-    def make_runner(self, cache: KVCache) -> ModelRunner:
-        is_paged = erases_by_mask(self.model) and not rope_length(self.model.config)
-        return (ModelRunner if is_paged else SequentialRunner)(self.model, cache)
-
-    def make_proposer(self) -> Proposer:
-        return NgramProposer()
 
     def add_request(
         self, prompt: Iterable[int], params: SamplingParams | None = None, *, seed: int | None = None, **settings: Any
@@ -94,14 +86,12 @@ class Engine:
             seed: Decides a sample, whatever else is running. By default it is drawn from PyTorch's generator.
             settings: As for `generate`: `max_new_tokens`, `do_sample`, `temperature`, `output_trace` and so on.
         """
-        prompt, params, seed = read_request(self.model, self.vocab_size, prompt, params, seed, settings)
-        params = params if self.runner.speculates else replace(params, speculate=False)
-        # Hashed, so that the streams of neighbouring seeds do not overlap.
-        sequence = Sequence(prompt, self.markers, params, self.max_context, random.Random(seed).getrandbits(64))
-        limit = min(self.max_context, self.runner.cache.max_tokens)
-        if not 0 < len(sequence.context) <= limit:
-            holder = "this model reads" if limit == self.max_context else "max_cache_bytes holds"
-            raise ValueError(f"The prompt has {len(sequence.context)} tokens once reduced, and {holder} 1 to {limit}.")
+        return self.add_sequence(read_request(self.model, prompt, params, seed, settings, self.max_context))
+
+    def add_sequence(self, sequence: Sequence) -> Sequence:
+        """Queues a request that has been checked."""
+        if (length := len(sequence.context)) > (limit := self.runner.cache.max_tokens):
+            raise ValueError(f"The prompt has {length} tokens once reduced, and max_cache_bytes holds {limit}.")
         self._added.append(sequence)
         return sequence
 
@@ -147,27 +137,59 @@ class Engine:
     def _advance(self, chunk: Chunk, choices: Iterable[int]) -> list[Event]:
         sequence = chunk.sequence
         tokens, reduction = verify(chunk, choices, self.runner.device)
-        if sequence.params.speculate:
+        if sequence.params.speculate and self.runner.speculates:
             self.proposer.observe(sequence, chunk.draft, tokens)
         events: list[Event] = [TokenEvent(sequence, tokens)] if tokens else []
         return [*events, EraseEvent(sequence, reduction.call, reduction.sep + 1)] if reduction else events
 
 
+def make_runner(model: Any, cache: KVCache) -> PaddedRunner | SnapshotRunner:
+    """The quickest that is exact for the model. Numba and Triton are slow to import, so they wait until needed."""
+    if not erases_by_mask(model) or rope_length(model.config):
+        return SnapshotRunner(model, cache)
+    if is_stock_sdpa(mask_reading_attention(model)):
+        if model.device.type == "cpu" and model.dtype in (torch.float32, torch.bfloat16):
+            from ..runners.cpu.runner import CpuRunner
+
+            return CpuRunner(model, cache)
+        if model.device.type == "cuda" and model.dtype != torch.float64 and find_spec("triton"):
+            from ..runners.cuda import CudaRunner
+
+            return CudaRunner(model, cache)
+    return PaddedRunner(model, cache)
+
+
+def make_proposer(runner: PaddedRunner | SnapshotRunner) -> Any:
+    from .proposer import VotingProposer
+
+    return VotingProposer(runner)
+
+
 def read_request(
     model: Any,
-    vocab_size: int,
     prompt: Iterable[int],
     params: SamplingParams | None,
     seed: int | None,
     settings: dict[str, Any],
-) -> tuple[list[int], SamplingParams, int]:
-    """The arguments of `add_request`, checked and with their defaults filled in."""
+    max_context: float,
+) -> Sequence:
+    """The sequence for the arguments of `add_request`."""
     prompt = prompt.tolist() if hasattr(prompt, "tolist") else list(prompt)
     if params is not None and settings:
         raise ValueError(f"Give either params or {', '.join(settings)}, not both.")
-    if not all(type(token) is int and 0 <= token < vocab_size for token in prompt):
-        raise ValueError(f"A prompt is a list of token ids from 0 to {vocab_size - 1:,}.")
-    params = params or read_settings(model, settings, len(prompt))[0]
-    if seed is None:
-        seed = int(torch.randint(1 << 62, ())) if params.do_sample else 0
-    return prompt, params, seed
+    return new_sequence(model, prompt, params or read_settings(model, settings, len(prompt))[0], max_context, seed)
+
+
+def decode(model: Any, sequences: list[Sequence]) -> Iterator[int | Reduction]:
+    """What `generate` runs in place of the core's plain loop, with the same results."""
+    engine = Engine(model)
+    for sequence in sequences:
+        engine.add_sequence(sequence)
+    while engine.has_unfinished_requests():
+        for event in engine.step():
+            if type(event) is TokenEvent:
+                yield from event.tokens
+            elif type(event) is EraseEvent:
+                yield Reduction(event.start, event.stop - 1)
+            elif event.sequence.error:
+                raise event.sequence.error

@@ -13,10 +13,11 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from ...core.architecture import context_limit, unwrap
-from ...core.engine import EraseEvent, Event, FinishEvent, TokenEvent, read_request
 from ...core.rule import Markers
-from ...core.sampler import verify
-from ...core.sequence import Chunk, SamplingParams, Sequence
+from ...core.sequence import SamplingParams, Sequence
+from ...runners.batch import Chunk
+from ..engine import EraseEvent, Event, FinishEvent, TokenEvent, read_request
+from ..sampler import verify
 from .apis import Sampling, Stretch
 from .replica import HEALTH_INTERVAL, Replica, Vocabulary
 
@@ -76,13 +77,8 @@ class RemoteEngine:
         self, prompt: Iterable[int], params: SamplingParams | None = None, *, seed: int | None = None, **settings: Any
     ) -> Sequence:
         """As `Engine.add_request`. The sequence may be ahead of its events, until the last of them."""
-        prompt, params, seed = read_request(self.model, self.vocab_size, prompt, params, seed, settings)
-        sampling = Sampling.of(params)
-        sequence = Sequence(prompt, self.markers, params, self.max_context, seed)
-        if not 0 < (length := len(sequence.context)) <= self.max_context:
-            raise ValueError(
-                f"The prompt has {length} tokens once reduced, and the engine reads 1 to {self.max_context}."
-            )
+        sequence = read_request(self.model, prompt, params, seed, settings, self.max_context)
+        sampling = Sampling.of(sequence.params)
         self._unfinished.add(sequence)
         self._loop.call_soon_threadsafe(self._start, sequence, sampling)
         return sequence

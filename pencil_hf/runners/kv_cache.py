@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .sequence import Sequence
+from ..core.sequence import Sequence
 
 BLOCK_SIZE = 64
 HEAD_SIZES = ("head_dim", "qk_head_dim", "global_head_dim")

@@ -1,4 +1,4 @@
-"""A stronger n-gram proposer, in Numba: many guesses at the next token are put to a vote, whose weights are learned.
+"""Speculative decoding without a draft model: guesses at the next token are put to a vote, with learned weights.
 
 Most voters say what last followed some pattern of recent tokens, in this sequence or in any, erased thoughts included.
 Two follow the place in the live context that the model is copying from. Which to trust is learned as tokens arrive, by
@@ -48,6 +48,7 @@ class VotingProposer:
         self.salts, self.draft = count(1), np.zeros(MAX_DRAFT, np.int64)
 
     def propose(self, sequence: Sequence) -> list[int]:
+        """A guess at the next tokens. It holds no `[RETURN]` or end token, and fits the sequence's room."""
         if sequence not in self.states:
             self.states[sequence] = np.array([0, 0, ADRIFT, next(self.salts)])
             self._advance(sequence, sequence.context[:-PROMPT_TOKENS], sequence.context[-PROMPT_TOKENS:], 0, 0.0)
@@ -62,6 +63,7 @@ class VotingProposer:
         return draft if ends.isdisjoint(draft) else draft[: min(map(draft.index, ends.intersection(draft)))]
 
     def observe(self, sequence: Sequence, draft: list[int], taken: list[int]) -> None:
+        """Takes note of the tokens that the pass with that draft gave `sequence`."""
         self.drafted += (len(draft) + 1 - self.drafted) / 64
         self.taken += (len(taken) - self.taken) / 64
         self._advance(sequence, [], taken, int(self.states[sequence][LENGTH]), RATE)

@@ -1,21 +1,9 @@
-"""Speculative decoding without a draft model."""
+"""A plain n-gram proposer, against which the ablation measures the engine's."""
 
-from typing import Protocol
-
-from .sequence import Sequence
+from pencil_hf.core.sequence import Sequence
 
 ORDERS = (12, 4)  # the lengths of the n-grams, in the order in which they are asked
 MAX_NGRAMS = 1 << 16
-
-
-class Proposer(Protocol):
-    def propose(self, sequence: Sequence) -> list[int]:
-        """A guess at the next tokens. It holds no `[RETURN]` or end token, and fits the sequence's room."""
-
-    def observe(self, sequence: Sequence, draft: list[int], taken: list[int]) -> None:
-        """Takes note of the tokens that the pass with that draft gave `sequence`."""
-
-    def release(self, sequence: Sequence) -> None: ...
 
 
 class NgramProposer:
