@@ -7,7 +7,6 @@ from random import Random
 import pytest
 import torch
 from generation.naive import naive_trace, next_logits, pencil_model, random_trace
-from pencil_hf.runners.voting import VotingProposer
 from tiny import MARKERS
 from typer.testing import CliRunner
 
@@ -18,6 +17,7 @@ from benchmarks.speed.timing import Timing
 from benchmarks.speed.workloads import Bench, Job
 from pencil_hf import enable_pencil, small_gpt2
 from pencil_hf.core.rule import replay
+from pencil_hf.engine.proposer import VotingProposer
 from pencil_hf.tasks.setting import Setting
 
 PROMPTS = [[5, 6, 7], [8], [9, 4, 4, 10], [11, 12], [13, 5]]

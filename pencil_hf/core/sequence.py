@@ -11,9 +11,7 @@ from typing import Any
 
 import torch
 
-from .rule import Markers, Reduction, find_reduction, reduce
-
-DEFAULT_BUDGET = 1_000_000
+from .rule import DEFAULT_BUDGET, Markers, Reduction, find_reduction, reduce
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,8 +10,8 @@ from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 from transformers.integrations.fsdp import is_fsdp_managed_module
 
 from .internals import build_processors, merge_generation_config
-from .rule import Markers
-from .sequence import DEFAULT_BUDGET, SamplingParams
+from .rule import DEFAULT_BUDGET, Markers
+from .sequence import SamplingParams
 from .stopping import StopStrings, for_one_row
 
 # These read the scores alone, and not the context.
