@@ -1,6 +1,6 @@
-"""Writes a GPT-2 or a Llama as the GGUF file in which llama.cpp computes the same function.
+"""Writes a GPT-2, a GPT-NeoX or a Llama as the GGUF file in which llama.cpp computes the same function.
 
-llama.cpp's own converter knows neither a word-level vocabulary nor a GPT-2 with ReLU, as `pencil train` makes them.
+llama.cpp's own converter knows neither a word-level vocabulary nor ReLU in those, as `pencil train` makes them.
 """
 
 from pathlib import Path
@@ -11,7 +11,7 @@ import torch
 import typer
 
 WEIGHT_TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
-# llama.cpp's GPT-2 always applies GELU, and gelu(c x) / c is within 0.17 / c of relu(x). Powers of two change no
+# llama.cpp always applies GELU in both, and gelu(c x) / c is within 0.17 / c of relu(x). Powers of two change no
 # weight's digits. With f16 weights the activations are f16 too, and c x has to stay below 65,504.
 RELU_GAINS = {"f32": 2.0**20, "bf16": 2.0**20, "f16": 2.0**8}
 REQUIRED: dict[str, dict[str, tuple[Any, ...]]] = {
@@ -19,6 +19,12 @@ REQUIRED: dict[str, dict[str, tuple[Any, ...]]] = {
         "activation_function": ("relu", "gelu_new"),
         "scale_attn_weights": (True,),
         "scale_attn_by_inverse_layer_idx": (False,),
+    },
+    "gpt_neox": {
+        "hidden_act": ("relu", "gelu", "gelu_new", "gelu_fast"),
+        "rope_type": ("default",),
+        "attention_bias": (True,),
+        "tie_word_embeddings": (False,),
     },
     "llama": {"hidden_act": ("silu",), "rope_type": ("default",), "attention_bias": (False,), "mlp_bias": (False,)},
 }
@@ -28,7 +34,7 @@ def write_gguf(model: Any, path: Path, weight_type: str, tokenizer: Any = None) 
     """llama-server needs the `tokenizer`'s vocabulary. It can then take token ids and spell them, but not read text."""
     config = model.config
     _check(config)
-    writer = gguf.GGUFWriter(path, config.model_type)
+    writer = gguf.GGUFWriter(path, config.model_type.replace("_", ""))
     writer.add_tokenizer_model("none" if tokenizer is None else "llama")
     if tokenizer is not None:
         _add_vocabulary(writer, tokenizer, config.vocab_size)
@@ -44,6 +50,16 @@ def write_gguf(model: Any, path: Path, weight_type: str, tokenizer: Any = None) 
         writer.add_layer_norm_eps(config.layer_norm_epsilon)
         gain = {"relu": RELU_GAINS[weight_type], "gelu_new": 1.0}[config.activation_function]
         weights = {name: _from_gpt2(name, weight, gain) for name, weight in weights.items()}
+    elif config.model_type == "gpt_neox":
+        architecture, rope = gguf.MODEL_ARCH.GPTNEOX, config.rope_parameters
+        heads = config.num_attention_heads
+        writer.add_feed_forward_length(config.intermediate_size)
+        writer.add_layer_norm_eps(config.layer_norm_eps)
+        writer.add_parallel_residual(config.use_parallel_residual)
+        writer.add_rope_dimension_count(int(config.hidden_size // heads * rope.get("partial_rotary_factor", 1)))
+        writer.add_rope_freq_base(rope["rope_theta"])
+        gain = RELU_GAINS[weight_type] if config.hidden_act == "relu" else 1.0
+        weights = {name: _from_neox(name, weight, gain, heads) for name, weight in weights.items()}
     else:
         architecture = gguf.MODEL_ARCH.LLAMA
         writer.add_feed_forward_length(config.intermediate_size)
@@ -71,7 +87,9 @@ def write_gguf(model: Any, path: Path, weight_type: str, tokenizer: Any = None) 
 
 def _check(config: Any) -> None:
     if config.model_type not in REQUIRED:
-        raise NotImplementedError(f"only a GPT-2 or a Llama can be written, not a {config.model_type} model")
+        raise NotImplementedError(
+            f"only a GPT-2, a GPT-NeoX or a Llama can be written, not a {config.model_type} model"
+        )
     settings = {**config.to_dict(), **(getattr(config, "rope_parameters", None) or {})}
     for name, values in REQUIRED[config.model_type].items():
         if settings[name] not in values:
@@ -103,6 +121,15 @@ def _from_gpt2(name: str, weight: torch.Tensor, gain: float) -> torch.Tensor:
     return weight / gain if name.endswith("mlp.c_proj.weight") else weight
 
 
+def _from_neox(name: str, weight: torch.Tensor, gain: float, heads: int) -> torch.Tensor:
+    """llama.cpp wants all queries, then keys, then values, where transformers goes head by head."""
+    if "query_key_value" in name:
+        return weight.unflatten(0, (heads, 3, -1)).transpose(0, 1).reshape(weight.shape)
+    if "dense_h_to_4h" in name:
+        return weight * gain
+    return weight / gain if name.endswith("dense_4h_to_h.weight") else weight
+
+
 def _from_llama(name: str, weight: torch.Tensor, head_size: int) -> torch.Tensor:
     """llama.cpp rotates neighbouring channels, where transformers pairs the two halves of a head."""
     if "q_proj" in name or "k_proj" in name:
@@ -111,7 +138,7 @@ def _from_llama(name: str, weight: torch.Tensor, head_size: int) -> torch.Tensor
 
 
 def main(
-    model: Annotated[str, typer.Argument(help="A GPT-2 or a Llama: a folder, a Hub name, or sat, qbf or puzzle.")],
+    model: Annotated[str, typer.Argument(help="A GPT-2, GPT-NeoX or Llama: a folder, a Hub name, sat, qbf or puzzle.")],
     output: Annotated[Path, typer.Argument(help="A new .gguf file.")],
 ) -> None:
     """Write a model in float32 for llama-server, to run behind `pencil serve --engine`."""

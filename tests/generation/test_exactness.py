@@ -113,6 +113,7 @@ def long_scripts():
 
 COMPILED = [
     *((name, {}) for name in ("qwen3", "gemma", "phi", "phi3", "olmo2", "granite", "smollm3", "starcoder2", "cohere")),
+    ("gpt_neox", {"hidden_act": "relu", "use_parallel_residual": False, "rotary_pct": 0.5}),
     ("opt", {"ffn_dim": 72, "word_embed_proj_dim": 64}),
     ("mistral", {"sliding_window": 70, "head_dim": 24}),
     ("gpt2", {"activation_function": "relu", "vocab_size": 27, "n_inner": 90}),
