@@ -25,7 +25,7 @@ pytestmark = pytest.mark.xdist_group("hub")
 def shared(tmp_path_factory):
     folder, ours = tmp_path_factory.mktemp("sharing"), os.environ.get("PYTHONPATH")
     with serving() as hub:
-        run(HERE / "author.py", folder=folder, hub=hub, python_path=[ours, str(HERE.parent)])
+        run(HERE / "author.py", folder=folder, hub=hub, python_path=[ours, str(HERE.parent), str(HERE.parents[1])])
         run(HERE / "reader.py", folder=folder, hub=hub, python_path=[os.environ.get("PENCIL_READER_PYTHONPATH", ours)])
     expected, seen = (json.loads((folder / name).read_text()) for name in ("expected.json", "seen.json"))
     return SimpleNamespace(hub=hub, expected=expected, **seen)
