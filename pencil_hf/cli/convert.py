@@ -2,6 +2,7 @@
 
 import json
 import sys
+from codecs import BOM_UTF8
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -98,7 +99,9 @@ def _read(source: Path) -> Any:
         if not isinstance(rows := load_from_disk(str(source)), Dataset):
             raise ValueError(f"{source} holds several splits; give the folder of one: {', '.join(rows)}")
         return rows
-    if source.suffix.lower() == ".json":
+    with source.open("rb") as file:
+        is_array = file.read(1024).removeprefix(BOM_UTF8).lstrip().startswith(b"[")
+    if is_array or source.suffix.lower() == ".json":
         try:
             value = json.loads(source.read_bytes())
         except ValueError as error:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,12 @@ class Message:
         other = {name: value for name, value in message.items() if value is not None}
         if "function_call" in other:
             raise ValueError("a message has a 'function_call'; give it under 'tool_calls'")
-        role, content = other.pop("role"), other.pop("content", "")
+        # Many templates print any role, and a misspelt assistant's turn would be read and not learned.
+        if (role := other.pop("role")) not in ROLES and (meant := role.strip(" .").lower()) in ROLES:
+            raise ValueError(f"a message has the role {role!r}; write it as {meant!r}")
+        if role == "user" and "content" not in other:
+            raise ValueError("a message of the user has no 'content'")
+        content = other.pop("content", "")
         thoughts = {thought for name in REASONING_FIELDS if (thought := _text(other.pop(name, ""), name))}
         parts: list[str] = []
         if isinstance(content, list) and all(isinstance(part, Mapping) and "type" in part for part in content):

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from math import isnan
 from typing import Any
 
 from .blocks import split_last
@@ -40,7 +41,9 @@ class Columns:
             value = "".join(map(_segment, value))
         if isinstance(value, str):
             value = Thought.of(value)
-            if self.answer or bare and row.get("answer") is not None:
+            # The end of a column "reasoning" is no answer, unless the caller says so by naming the column.
+            lacks_answer = column == "reasoning" and CLOSE not in value.answer and not self.thought
+            if self.answer or lacks_answer or bare and _is_given(row.get("answer")):
                 value = value.with_answer(str(row[_find(row, self.answer, ("answer",))]))
         rest = {name: item for name, item in row.items() if name not in used}
         return {**rest, "prompt": row[prompt], "completion": value}
@@ -110,10 +113,16 @@ def describe(message: Message) -> str:
 
 def _find(row: Mapping[str, Any], name: str | None, usual: tuple[str, ...]) -> str:
     for column in (name,) if name else usual:
-        if row.get(column) is not None:
+        if _is_given(row.get(column)):
             return column
-    wanted = repr(name) if name else f"'messages' or any of {', '.join(usual)}; name the column"
-    raise ValueError(f"it has {', '.join(map(repr, row)) or 'nothing'}, but no value under {wanted}")
+    given = ", ".join(repr(column) for column, value in row.items() if _is_given(value)) or "nothing"
+    wanted = repr(name) if name else f"{' or '.join(map(repr, usual))}; name the column if it is another"
+    raise ValueError(f"it has {given}, but no value under {wanted}")
+
+
+def _is_given(value: Any) -> bool:
+    """pandas writes NaN into an empty cell."""
+    return value is not None and not (isinstance(value, float) and isnan(value))
 
 
 def _listed(blocks: list[str], summaries: Any) -> str:
