@@ -43,10 +43,9 @@ def tail(text: str, most: int, count: Count) -> str:
 
 def split_last(text: str) -> tuple[str, str]:
     """Sets apart the last paragraph, or else line, or else sentence. A block of code stays whole."""
-    code = [match.span() for match in CODE.finditer(text)]
+    without_code = CODE.sub(lambda code: "`" * len(code[0]), text)
     for boundary in BOUNDARIES[:3]:
-        cuts = [cut for cut in _inner(boundary, text) if not any(start < cut < stop for start, stop in code)]
-        if cuts:
+        if cuts := _inner(boundary, without_code):
             return text[: cuts[-1]], text[cuts[-1] :]
     return "", text
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from tiny_text import CHAT_TEMPLATE, bpe_tokenizer, chat_tokenizer, enabled, plain_model
 from typer.testing import CliRunner
 
-from pencil_hf import EndpointSummarizer, ModelSummarizer, convert_cot, dry_run, tokenize_traces
+from pencil_hf import EndpointSummarizer, ModelSummarizer, chat_prompt_ids, convert_cot, dry_run, tokenize_traces
 from pencil_hf.cli import app
 from pencil_hf.traces.blocks import head, split_last, tail
 from pencil_hf.traces.encoding import TraceEncoder
@@ -113,6 +113,8 @@ def test_columns_can_be_named_and_prompts_made_into_chat():
     assert row["prompt"] == [{"role": "user", "content": "Why?"}]
     assert without_summaries(row["completion"]) == "So. Thus.\n\n8" and row["completion"].endswith("[RETURN]\n\n8")
     assert len(tokenize_traces(converted, tokenizer)["test"]) == 1
+    [row] = convert_cot([{"question": "Why?", "reasoning": "So.\n8"}], tokenizer, thought_column="reasoning")
+    assert row["completion"].endswith("[RETURN]8")
 
 
 @pytest.mark.parametrize(
@@ -126,6 +128,11 @@ def test_columns_can_be_named_and_prompts_made_into_chat():
         ({"prompt": "q", "completion": "Again.\n\n" * 200}, "recurs"),
         ({"prompt": "q", "completion": 3}, "must be text"),
         ({"prompt": 3, "completion": "a\nb"}, "must be text"),
+        ({"question": "q", "reasoning": "a\nb", "answer": None}, "'reasoning', but no value under 'answer'"),
+        ({"question": "q", "reasoning": "a\nb", "answer": float("nan")}, "no value under 'answer'"),
+        ({"question": "q", "reasoning": "a\nb", "response": "c"}, "'response', but no value under 'answer'"),
+        ({"messages": [{"role": "user"}, {"role": "assistant", "content": "a\nb"}]}, "user has no 'content'"),
+        ({"messages": [{"role": "Assistant ", "content": "a\nb"}]}, "write it as 'assistant'"),
         ({**ROW, "cot_context": 1}, "already"),
         ("text", "not a dict"),
     ],
@@ -161,6 +168,16 @@ def test_an_agent_folds_its_tool_calls_and_results(template, field):
     assert [re.findall(r"value (\d)00", prompt) for prompt in prompts] == [[], *([str(n)] for n in range(5))]
     assert rows[0]["messages"][-1]["content"].endswith("All found.")
     assert len(tokenize_traces(rows, tokenizer, max_context=budget)) > 0
+
+
+def test_an_erased_tool_result_is_not_tokenized_again(monkeypatch):
+    tokenizer = chat_tokenizer("qwen3")
+    [row] = convert_cot([{"messages": transcript("reasoning_content")}], tokenizer, summary_tokens=20)
+    expected = [chat_prompt_ids(tokenizer, row["messages"][:index]) for index in range(1, 12, 2)]
+    texts, encode = [], tokenizer.encode
+    monkeypatch.setattr(tokenizer, "encode", lambda text, **options: texts.append(text) or encode(text, **options))
+    assert [prompt for prompt, _ in TraceEncoder(tokenizer)(row)] == expected
+    assert max(text.count("filler " * 30) for text in texts) == 1
 
 
 def test_an_agent_whose_template_drops_the_call_is_refused_before_any_summary():
@@ -290,10 +307,11 @@ def test_the_command_reads_each_format_and_can_skip_rows(command, tmp_path):
     rows = [ROW, {"prompt": "q", "completion": None}]
     (tmp_path / "in.JSON").write_text(json.dumps(rows, indent=1), encoding="utf-8-sig")
     (tmp_path / "lines.json").write_text("\r\n".join(map(json.dumps, rows)))
+    (tmp_path / "array.ndjson").write_text(json.dumps(rows, indent=1), encoding="utf-8-sig")
     Dataset.from_list(rows).to_parquet(tmp_path / "in.parquet")
     Dataset.from_list(rows).save_to_disk(tmp_path / "folder")
     assert "error: Row 1" in command("in.JSON").stderr
-    for source in "in.JSON", "lines.json", "in.parquet", "folder":
+    for source in "in.JSON", "lines.json", "array.ndjson", "in.parquet", "folder":
         result = command(source, "--skip-bad-rows", output=f"{source}.jsonl")
         assert "Skipped 1" in result.stdout and "skipped: Row 1" in result.stderr
     assert len({path.read_text() for path in tmp_path.glob("*.jsonl")}) == 1
