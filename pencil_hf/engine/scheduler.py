@@ -23,7 +23,6 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self.first = 0  # whose turn it is, when not all fit in a pass
-        self.passes = 0
 
     def schedule(self) -> list[Chunk]:
         """The next pass: as many tokens as the runner takes at once, drafts included."""
@@ -46,9 +45,7 @@ class Scheduler:
             if chunk.draft or self._make_room(sequence, chunks):
                 chunks[sequence] = chunk
                 budget -= len(chunk.tokens)
-        self.passes += 1
-        if self.passes % self.runner.passes_per_turn == 0:
-            self.first = (self.first + len(chunks)) % max(len(self.running), 1)
+        self.first = (self.first + len(chunks)) % max(len(self.running), 1)
         return list(chunks.values())
 
     def remove(self, sequence: Sequence) -> None:

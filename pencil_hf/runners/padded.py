@@ -33,7 +33,6 @@ class PaddedRunner(ModelRunner):
     max_batch_tokens = 2048
     max_prefill_tokens = 1024  # of one sequence in one pass
     max_num_seqs = sys.maxsize
-    passes_per_turn = 1  # for which the same sequences stay together, when not all fit in a pass
     speculates = True
 
     def __init__(self, model: Any, cache: KVCache) -> None:

@@ -23,7 +23,6 @@ class SnapshotRunner(SequentialRunner):
     max_batch_tokens = 2048
     max_prefill_tokens = sys.maxsize
     max_num_seqs = 8  # Each holds a state, and gains nothing from company.
-    passes_per_turn = 1
     speculates = False  # A state cannot be cut back after a miss.
 
     def __init__(self, model: Any, cache: KVCache) -> None:

@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 SMALL_MODEL_BYTES = 8 << 20
 # Of a pass and of a sequence, in tokens. A large model reads a pass's first tokens while it waits for its weights.
-SMALL_COSTS, LARGE_COSTS, FORWARD_COSTS = (12.0, 4.0), (40.0, 0.5), (48.0, 1.0)
+SMALL_COSTS, LARGE_COSTS, FORWARD_COSTS = (12.0, 4.0), (24.0, 0.5), (48.0, 1.0)
 # How far a program's logits may be from the model's own on the trial, relative to their size.
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.1}
 
@@ -49,10 +49,8 @@ class CpuRunner(PackedRunner):
         self.workspace: Workspace | None = None
         self.layers, self.layers_hold = np.zeros(0, op.LAYER), 0
         super().__init__(model, cache)
-        self.program_costs = LARGE_COSTS
-        if sum(weight.nbytes for weight in model.parameters()) < SMALL_MODEL_BYTES:
-            # A few sequences at a time keep their keys in the processor's cache.
-            self.max_batch_tokens, self.passes_per_turn, self.program_costs = 48, 64, SMALL_COSTS
+        is_small = sum(weight.nbytes for weight in model.parameters()) < SMALL_MODEL_BYTES
+        self.program_costs = SMALL_COSTS if is_small else LARGE_COSTS
 
     def refresh(self) -> None:
         super().refresh()
