@@ -5,6 +5,7 @@ import sys
 import time
 import traceback
 from enum import StrEnum
+from math import inf
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,8 +13,8 @@ import torch
 import transformers
 import typer
 
+from .speed import timing
 from .speed.cells import select
-from .speed.generation import LLM
 from .speed.report import Result, summary, table
 from .speed.timing import dtype_name, peak_flops
 from .speed.workloads import Bench
@@ -31,15 +32,15 @@ def main(
     cells: Annotated[list[str] | None, typer.Argument(help="Such as train or 'generate/*/*/64'. Default: all.")] = None,
     device: Device = Device.cpu,
     threads: Annotated[int | None, typer.Option(min=1, help="Default: PyTorch's choice.")] = None,
+    cpu_time: Annotated[
+        bool, typer.Option("--cpu-time", help="One thread, by its CPU time: for a busy machine.")
+    ] = False,
     model: Annotated[
         Path | None, typer.Option(exists=True, file_okay=False, help="A trained SAT model. Default: the bundled one.")
     ] = None,
-    llm: Annotated[
-        Path | None, typer.Option(exists=True, file_okay=False, help="From examples/lora.py, for the SmolLM2 cells.")
-    ] = None,
     whole: Annotated[bool, typer.Option("--whole", help="Write whole traces in every cell. Much slower.")] = False,
     runs: Annotated[int, typer.Option(min=1, help="Run each cell this often, and keep the medians.")] = 1,
-    tuning_seconds: Annotated[float, typer.Option(min=0, help="For llama.cpp's settings, in each cell.")] = 5.0,
+    tuning_seconds: Annotated[float, typer.Option(min=0, help="Cut llama.cpp's tuning short, in each cell.")] = inf,
     out: Annotated[Path | None, typer.Option(help="A new file. Default: runs/speed/<time>.jsonl.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object a cell, and no table.")] = False,
     names: Annotated[bool, typer.Option("--list", help="Only list the cells.")] = False,
@@ -47,21 +48,24 @@ def main(
 ) -> None:
     """Checks exactness, then times generation and training against their peers. Exits with 1 if a cell fails."""
     try:
-        chosen = [cell for cell in select(cells or []) if llm or names or f"/{LLM}/" not in cell.name]
+        chosen = select(cells or [])
         if names or show:
             print(table(read_results(show)) if show else "\n".join(cell.name for cell in chosen))
             return
         if device is Device.cuda and not torch.cuda.is_available():
             raise ValueError("--device cuda needs a GPU, and PyTorch sees none")
+        if cpu_time and (device is Device.cuda or (threads or 1) > 1):
+            raise ValueError("--cpu-time times one thread on the CPU")
         out = out or Path("runs/speed", time.strftime("%Y%m%d-%H%M%S.jsonl"))
         out.parent.mkdir(parents=True, exist_ok=True)
         saved = out.open("x", encoding="utf-8")
     except (ValueError, OSError) as error:
         raise SystemExit(f"error: {error}") from None
 
-    torch.set_num_threads(threads or torch.get_num_threads())
+    torch.set_num_threads(1 if cpu_time else threads or torch.get_num_threads())
+    timing.clock = time.process_time if cpu_time else time.perf_counter
     transformers.logging.disable_progress_bar()
-    bench, machine = Bench(device.value, model, whole, tuning_seconds, llm), describe_machine(device.value)
+    bench, machine = Bench(device.value, model, whole, tuning_seconds), describe_machine(device.value)
     print(f"{machine}\nSaving each cell to {out}", file=sys.stderr)
     results = []
     with saved:
@@ -105,6 +109,7 @@ def describe_machine(device: str) -> dict[str, Any]:
     return {
         "device": processor if device == "cpu" else torch.cuda.get_device_name(),
         "threads": torch.get_num_threads(),
+        "clock": timing.clock.__name__,
         "peak_gflops": {dtype_name(dtype): round(peak_flops(device, dtype) / 1e9) for dtype in dtypes},
         "torch": torch.__version__,
         "transformers": transformers.__version__,

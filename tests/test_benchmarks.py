@@ -21,13 +21,14 @@ from pencil_hf.engine.proposer import VotingProposer
 from pencil_hf.tasks.setting import Setting
 
 PROMPTS = [[5, 6, 7], [8], [9, 4, 4, 10], [11, 12], [13, 5]]
+SMALL_NEOX = {"hidden_act": "relu", "use_parallel_residual": False, "rotary_pct": 0.5}
 
 
 @pytest.fixture(autouse=True)
 def tiny_sizes(monkeypatch):
     config_class, sizes = workloads.SHAPES["0.8M"]
     monkeypatch.setitem(workloads.SHAPES, "0.8M", (config_class, {**sizes, "n_layer": 1, "n_embd": 32, "n_head": 2}))
-    monkeypatch.setitem(generation.SAMPLING, "0.8M", generation.Sampling(2, 8, 64))
+    monkeypatch.setitem(generation.SAMPLING, "0.8M", generation.Sampling(2, 8, 64, 32))
     monkeypatch.setattr(timing, "REPEATS", 1)
 
 
@@ -101,7 +102,13 @@ def test_stretches_are_spread_and_start_from_the_live_context():
 @pytest.mark.parametrize(("unified", "draft"), [(False, 0), (True, 0), (False, 4)])
 @pytest.mark.parametrize(
     ("family", "overrides"),
-    [("gpt2", {}), ("gpt2", {"activation_function": "relu", "tie_word_embeddings": False}), ("llama", {})],
+    [
+        ("gpt2", {}),
+        ("gpt2", {"activation_function": "relu", "tie_word_embeddings": False}),
+        ("llama", {}),
+        ("gpt_neox", {}),
+        ("gpt_neox", SMALL_NEOX),
+    ],
 )
 def test_llama_cpp_computes_each_reduced_context(family, overrides, unified, draft, tmp_path, monkeypatch):
     pytest.importorskip("llama_cpp")
@@ -119,9 +126,33 @@ def test_llama_cpp_computes_each_reduced_context(family, overrides, unified, dra
     with llama.decoder(model, tmp_path, settings, job) as decoder:
         assert decoder.write(job) == job.traces
     # llama.cpp looks GELU up in a table of 16-bit numbers.
-    tolerance = 1e-2 if family == "gpt2" and not overrides else 2e-4
+    tolerance = 1e-2 if family != "llama" and not overrides else 2e-4
     for context, logits in seen:
         torch.testing.assert_close(logits, next_logits(model, context), atol=tolerance, rtol=0)
+
+
+def test_the_tuner_finds_settings_far_from_its_start(monkeypatch, tmp_path):
+    pytest.importorskip("llama_cpp")
+    from benchmarks.speed import llama
+
+    def seconds(trial, opened):
+        settings = opened.settings
+        return abs(settings.draft - 16) + abs(settings.ngram - 24) + settings.sequences + (settings.keys != "bf16")
+
+    monkeypatch.setattr(llama.Trial, "seconds", seconds)
+    model = pencil_model(dtype=torch.float32)
+    best, search = llama.tune(model, tmp_path, scripted_job(model, at_once=5), 80, float("inf"))
+    assert (best.draft, best.ngram, best.sequences, best.keys, search["is_tuned"]) == (16, 24, 1, "bf16", True)
+    assert not llama.tune(model, tmp_path, scripted_job(model, at_once=5), 80, 0)[1]["is_tuned"]
+
+
+def test_a_trials_drafts_know_the_past_and_not_the_stretch():
+    pytest.importorskip("llama_cpp")
+    from benchmarks.speed import llama
+
+    trial = llama.Trial(Job(pencil_model().config, [[4]], [list(range(100, 140))]), 16)
+    assert trial.stretches.traces == [list(range(120, 136))]
+    assert set(trial._table(llama.Settings(), [0]).values()) == set(range(100, 120))
 
 
 def test_each_kind_of_cell_fills_its_line():

@@ -24,9 +24,9 @@ CELLS: list[Any] = [
     _generation(TRAINED, "sat", 5, at_once=64, problems=64),
     _generation(TRAINED, "sat", 10, at_once=1, problems=8),
     _generation(TRAINED, "sat", 10, at_once=64, problems=64),
-    _generation(LLM, "reverse", 8, at_once=1, problems=8),
-    GenerationCell("generate/SmolLM2/reverse8/warm", LLM, "reverse", 8, at_once=1, problems=8, warm=8),
-    _generation(LLM, "reverse", 8, at_once=16, problems=16),
+    GenerationCell("generate/SmolLM2/long/1", LLM, "", 0, at_once=1, problems=1),
+    GenerationCell("generate/SmolLM2/long/16", LLM, "", 0, at_once=16, problems=16, stretch=512),
+    GenerationCell("generate/SmolLM2/short/1", LLM, "", 0, at_once=1, problems=4, stretch=70),
     _generation("10.6M", "sat", 4, at_once=1, problems=6),
     _generation("10.6M", "sat", 4, at_once=64, problems=64),
     _generation("10.6M", "sat", 10, at_once=1, problems=2),
@@ -54,7 +54,7 @@ CELLS: list[Any] = [
     RouteCell("train/bundled/plain", reductions=False),
     ScalingCell("train/0.8M/scaling", "0.8M", tokens=8192),
     AblationCell("ablation/bundled/1", _generation(TRAINED, "sat", 10, at_once=1, problems=2)),
-    AblationCell("ablation/bundled/32", _generation(TRAINED, "sat", 10, at_once=32, problems=32)),
+    AblationCell("ablation/bundled/32", _generation(TRAINED, "sat", 10, at_once=32, problems=32, stretch=1024)),
 ]
 
 

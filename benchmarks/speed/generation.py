@@ -9,6 +9,7 @@ from unittest.mock import patch
 
 import torch
 
+from pencil_hf.core.generate import plain_decode
 from pencil_hf.runners.cpu.runner import CpuRunner
 from pencil_hf.runners.packed import PackedRunner
 from pencil_hf.runners.padded import PaddedRunner
@@ -29,13 +30,14 @@ class Sampling(NamedTuple):
     points: int  # evenly spread over the traces
     stretch: int  # tokens from each point, for the stock loop; an eighth of them for the uncached one
     llama_rows: int
+    trial: int  # tokens on which each of llama.cpp's settings is tried
 
 
 SAMPLING = {
-    TRAINED: Sampling(points=16, stretch=64, llama_rows=64),
-    "10.6M": Sampling(points=12, stretch=24, llama_rows=64),
-    "135M": Sampling(points=4, stretch=8, llama_rows=16),
-    LLM: Sampling(points=4, stretch=8, llama_rows=16),
+    TRAINED: Sampling(points=16, stretch=64, llama_rows=64, trial=8192),
+    "10.6M": Sampling(points=12, stretch=24, llama_rows=64, trial=1024),
+    "135M": Sampling(points=4, stretch=8, llama_rows=16, trial=256),
+    LLM: Sampling(points=4, stretch=8, llama_rows=16, trial=256),
 }
 
 
@@ -49,7 +51,10 @@ def load(bench: Bench, shape: str, task: str) -> tuple[Any, Setting]:
 
 @dataclass(frozen=True)
 class GenerationCell:
-    """Writes the traces of `problems` problems, `at_once` in a call: whole, or `stretch` tokens of each."""
+    """Writes the traces of `problems` problems, `at_once` in a call: whole, or `stretch` tokens of each.
+
+    A trained model writes its own tokens, so its stretch is the start of the trace.
+    """
 
     name: str
     shape: str
@@ -74,12 +79,18 @@ class GenerationCell:
         rounded = {name for name, timing in timings.items() if timing.settings.get("weights") in ("f16", "bf16")}
         # In 16 bits any other order of operations may do that.
         excused = set() if job.forced else rounded if model.dtype == torch.float32 else set(timings)
+        notes = [*strays.values()] or ["forced" if job.forced else "own tokens, same for all"]
+        notes += [
+            f"{name}'s tuning was cut short"
+            for name, each in timings.items()
+            if not each.settings.get("is_tuned", True)
+        ]
         return Result(
             self.name,
             workload,
             job.tokens,
             timings,
-            notes=[*strays.values()] or ["forced" if job.forced else "own tokens, same for all"],
+            notes=notes,
             passed=strays.keys() <= excused,
         )
 
@@ -87,7 +98,7 @@ class GenerationCell:
         """The model, the job, its description, and a budget that only bounds a run which never ends."""
         if self.shape == LLM:
             model, prompts = bench.fine_tuned_model(self.problems + self.warm)
-            name, traces = "reversing 8 words", [[0] * 100] * len(prompts)  # Only their length is used.
+            name, traces = "shifting a code", [[0] * 2500] * len(prompts)  # Only their length is used.
         else:
             model, setting = load(bench, self.shape, self.task)
             name, (prompts, traces) = (
@@ -99,9 +110,9 @@ class GenerationCell:
         if self.warm:
             job = replace(job, warm=replace(job, prompts=prompts[self.problems :], traces=traces[self.problems :]))
         length = None if bench.whole else self.stretch
-        job = job.one_stretch_each(length) if length else job
+        job = job.one_stretch_each(length) if length and forced else job
         workload = f"{name}, {self.problems} x {f'{length} tokens' if length else 'whole'}"
-        return model, job, workload, max(map(len, job.traces)) if forced else 2 * max(map(len, traces))
+        return model, job, workload, max(map(len, job.traces)) if forced else length or 2 * max(map(len, traces))
 
 
 def time_peers(model: Any, job: Job, sampling: Sampling, bench: Bench) -> dict[str, Timing]:
@@ -114,7 +125,7 @@ def time_peers(model: Any, job: Job, sampling: Sampling, bench: Bench) -> dict[s
 
         if llama.runs_on(bench.device):
             rows = job if bench.whole or bench.device != "cpu" else job.some_rows(sampling.llama_rows)
-            timings["llama.cpp"] = llama.time_llama(model, rows, sampling.stretch * job.forced, bench.tuning_seconds)
+            timings["llama.cpp"] = llama.time_llama(model, rows, sampling.trial, bench.tuning_seconds)
     return timings
 
 
@@ -165,15 +176,17 @@ class AblationCell:
             "ours": [],
             "no drafts": [patch.object(PaddedRunner, "speculates", False)],
             "plain n-grams": [patch("pencil_hf.engine.engine.make_proposer", lambda runner: NgramProposer())],
-            "no turns": [patch("pencil_hf.runners.cpu.runner.SMALL_MODEL_BYTES", 0)],
             "not compiled": [patch.object(CpuRunner, "run", PackedRunner.run)],
             "padded": [patch("pencil_hf.engine.engine.make_runner", PaddedRunner)],
+            "saved code": [patch.dict(model.generate.keywords, decode=plain_decode)],
         }
-        timings = {}
+        timings, tokens = {}, {}
         for name, patches in removals.items():
             with ExitStack() as stack:
                 for each in patches:
                     stack.enter_context(each)
-                seconds, written = time_ours(model, job, budget)
-            timings[name] = Timing(sum(map(len, written)) / seconds, {})
-        return Result(self.name, workload, sum(map(len, written)), timings)
+                # The saved code runs one row at a time, so more rows would tell nothing new.
+                seconds, written = time_ours(model, job.some_rows(1) if name == "saved code" else job, budget)
+            tokens[name] = sum(map(len, written))
+            timings[name] = Timing(tokens[name] / seconds, {})
+        return Result(self.name, workload, tokens["ours"], timings)

@@ -23,6 +23,17 @@ from .timing import Timing, now, timed
 from .workloads import Job
 
 BATCH_TOKENS = 2048
+# The values to try for each setting, and the settings that matter most first.
+LADDERS: dict[str, Any] = {
+    "draft": (0, 2, 3, 5, 8, 12, 16, 24),
+    "sequences": (1, 2, 4, 8, 16, 32, 64),
+    "ngram": (2, 3, 4, 8, 12, 16, 24),
+    "flash_attention": (False, True),
+    "threads": (),  # as the machine has them
+    "weights": ("bf16", "f16", "f32"),
+    "keys": ("bf16", "f16"),
+    "unified_cache": (False, True),
+}
 _tuned: dict[str, Any] = {}
 
 
@@ -48,6 +59,13 @@ class NgramLookup:
     def learn(self, context: list[int], token: int) -> None:
         self.successors[tuple(context[-self.size :])] = token
 
+    def study(self, row: Sequence, tokens: list[int]) -> None:
+        """Learns as if `row` had just written `tokens`."""
+        self.draft(row)
+        for token in tokens:
+            self.learn(row.context, token)
+            row.append(token)
+
     def draft(self, row: Sequence) -> list[int]:
         if not row.generated_tokens:
             starts = (row.context[skipped:] for skipped in range(self.size))
@@ -64,8 +82,8 @@ class NgramLookup:
 class Decoder:
     """One llama.cpp context. A row's place in `active` is its sequence."""
 
-    def __init__(self, context: Any, settings: Settings, vocabulary: int) -> None:
-        self.context, self.settings, self.vocabulary = context, settings, vocabulary
+    def __init__(self, context: Any, settings: Settings, vocabulary: int, max_context: int) -> None:
+        self.context, self.settings, self.vocabulary, self.max_context = context, settings, vocabulary, max_context
         self.memory = llama_cpp.llama_get_memory(context)
         self.batch = llama_cpp.llama_batch_init(BATCH_TOKENS, 0, 1)
         self.tokens, self.positions, counts, self.wanted = (
@@ -78,7 +96,7 @@ class Decoder:
 
     def write(self, job: Job) -> list[Any]:
         """Each row's tokens. A waiting row takes the place of one that has finished."""
-        rows, settings = job.rows(), self.settings
+        rows, settings = job.rows(self.max_context), self.settings
         waiting = deque(rows)
         active: list[Sequence] = []
         while waiting or active:
@@ -183,8 +201,8 @@ def decoder(model: Any, folder: Path, settings: Settings, job: Job) -> Iterator[
     model_params.n_gpu_layers = 0 if model.device.type == "cpu" else -1
 
     peak = max(replay(*each, job.markers).peak_context for each in zip(job.prompts, job.traces, strict=True))
-    # A trained model that strays from the expected trace may need all of its context.
-    length = peak if job.forced else model.config.max_position_embeddings
+    # A trained model may stray from the expected trace.
+    length = peak if job.forced else min(2 * peak, model.config.max_position_embeddings)
     params = llama_cpp.llama_context_default_params()
     params.n_ctx = -(-(length + settings.draft) // 256) * 256 * settings.sequences
     params.n_batch, params.n_seq_max, params.kv_unified = BATCH_TOKENS, settings.sequences, settings.unified_cache
@@ -199,74 +217,97 @@ def decoder(model: Any, folder: Path, settings: Settings, job: Job) -> Iterator[
         if not (context := llama_cpp.llama_init_from_model(loaded, params)):
             raise RuntimeError(f"llama.cpp refused {settings}")
         stack.callback(llama_cpp.llama_free, context)
-        opened = Decoder(context, settings, model.config.vocab_size)
+        opened = Decoder(context, settings, model.config.vocab_size, length)
         stack.callback(llama_cpp.llama_batch_free, opened.batch)
         yield opened
 
 
-def _changes(job: Job) -> list[dict[str, Any]]:
-    """The settings to try, those that matter most first."""
-    batch_sizes = [{"sequences": count} for count in (16, 4, 8, 1, 64) if 1 < job.at_once >= count]
-    return [
-        {"flash_attention": True},
-        *(
-            {"draft": draft, "ngram": ngram}
-            for draft, ngram in ((3, 4), (6, 4), (6, 8), (12, 8), (3, 2), (3, 8), (16, 16))
-        ),
-        *batch_sizes[:2],
-        {"threads": 1},
-        {"keys": "bf16"},
-        {"weights": "f16"},
-        *batch_sizes[2:],
-        {"weights": "bf16"},
-        {"weights": "f32"},
-        {"flash_attention": False},
-        *([{"unified_cache": True}] if batch_sizes else []),
-    ]
+def _starts(model: Any, most_sequences: int) -> list[Settings]:
+    """Drafts make a batch ragged, which llama.cpp splits. So no single change leads from one of these to another."""
+    wide, few = (max(count for count in LADDERS["sequences"] if count <= min(most_sequences, n)) for n in (16, 4))
+    alone = Settings(weights="bf16" if model.dtype == torch.bfloat16 else "f16", draft=3, ngram=8)
+    threaded = replace(alone, threads=torch.get_num_threads(), flash_attention=True)
+    if most_sequences == 1:
+        return [alone, threaded]
+    together = replace(threaded, sequences=wide)
+    return [alone, replace(threaded, sequences=few, unified_cache=True), together, replace(together, draft=0)]
 
 
-def tune(model: Any, folder: Path, job: Job, stretch: int, seconds: float) -> tuple[Settings, int]:
-    """Changes one setting at a time and keeps what is quicker on a sample. Also returns how many were tried.
+def _neighbours(settings: Settings, name: str, most_sequences: int) -> list[Settings]:
+    """The settings with one field moved by up to two steps, the nearest first."""
+    ladder = {
+        **LADDERS,
+        "sequences": [count for count in LADDERS["sequences"] if count <= most_sequences],
+        "threads": sorted({1, max(torch.get_num_threads() // 2, 1), torch.get_num_threads()}),
+    }[name]
+    if (name == "ngram" and not settings.draft) or (name == "unified_cache" and settings.sequences == 1):
+        return []
+    place = ladder.index(getattr(settings, name))
+    steps = (place + step for step in (1, -1, 2, -2))
+    return [replace(settings, **{name: ladder[step]}) for step in steps if 0 <= step < len(ladder)]
 
-    The sample is stretches of that length, or whole rows for 0. Drafts need those, as they learn along the way.
-    """
 
-    def cost(settings: Settings) -> tuple[int, float]:
-        """The stretches that came out wrong, and the seconds that the whole job would take."""
-        rows = max(settings.sequences, min(job.at_once, 16), 3)
-        trial = job.sample(rows, stretch) if stretch else job.some_rows(rows)
-        with decoder(model, folder, settings, trial) as opened:
+class Trial:
+    """The job in small: a like share of each row, from its middle. The drafts know what they would by then."""
+
+    def __init__(self, job: Job, tokens: int) -> None:
+        self.job = job if job.at_once > 1 else job.some_rows(4)
+        self.stretches = self.job.middles(tokens / self.job.tokens)
+        rows = list(range(len(self.job.prompts)))
+        # Rows that are written together, or one after another by a warm engine, learn from each other.
+        self.groups = [rows] if job.at_once > 1 or job.warm else [[row] for row in rows]
+        self.tables: dict[tuple[int, int], dict[tuple[int, ...], int]] = {}
+
+    def seconds(self, opened: Decoder) -> float:
+        """How long the whole rows would take."""
+        total, written, job = 0.0, 0, self.job
+        for group in self.groups:
+            opened.lookup.successors = dict(self._table(opened.settings, group))
             start = now()
-            same, count = trial.same(opened.write(trial))
-            reading, writing = opened.prompt_seconds, now() - start - opened.prompt_seconds
-        return (
-            count - same if job.forced else 0,
-            reading * job.prompt_tokens / trial.prompt_tokens + writing * job.tokens / trial.tokens,
-        )
+            written += sum(map(len, opened.write(self.stretches.these_rows(group))))
+            total += now() - start
+        reading = opened.prompt_seconds
+        return reading * job.prompt_tokens / self.stretches.prompt_tokens + (total - reading) * job.tokens / written
 
-    # Rounding to 16 bits can change a trained model's choice, so such a model starts from the weights it has.
-    weights = "bf16" if job.forced or model.dtype == torch.bfloat16 else "f32"
-    sequences = min(job.at_once, 16 if model.device.type == "cpu" else 64)
-    best = Settings(weights=weights, sequences=sequences, threads=torch.get_num_threads())
-    costs = {best: cost(best)}
-    deadline = now() + seconds
-    before = None
+    def _table(self, settings: Settings, group: list[int]) -> dict[tuple[int, ...], int]:
+        if (key := (settings.ngram, group[0])) not in self.tables:
+            lookup = NgramLookup(settings)
+            for row in self.job.warm.rows() if self.job.warm else ():
+                lookup.study(row, row.expected)
+            for row in self.job.these_rows(group).rows():
+                lookup.study(row, row.expected[: len(row.expected) // 2])
+            self.tables[key] = lookup.successors
+        return self.tables[key]
+
+
+def tune(model: Any, folder: Path, job: Job, tokens: int, seconds: float) -> tuple[Settings, dict[str, Any]]:
+    """Changes one setting at a time, for as long as any change is quicker on a trial of about that many tokens."""
+    trial, most = Trial(job, tokens), min(job.at_once, len(job.prompts))
+
+    def cost(settings: Settings) -> float:
+        with decoder(model, folder, settings, trial.stretches) as opened:
+            return trial.seconds(opened)
+
+    costs = {settings: cost(settings) for settings in _starts(model, most)}
+    best, deadline, before = min(costs, key=costs.__getitem__), now() + seconds, None
     while before != best:  # One setting may pay only after another has changed.
         before = best
-        for change in _changes(job):
-            if (settings := replace(best, **change)) not in costs and now() < deadline:
+        for name in LADDERS:
+            for settings in [each for each in _neighbours(best, name, most) if each not in costs]:
+                if now() > deadline:
+                    return best, {"settings_tried": len(costs), "is_tuned": False}
                 costs[settings] = cost(settings)
                 best = min(costs, key=costs.__getitem__)
-    return best, len(costs)
+    return best, {"settings_tried": len(costs), "is_tuned": True}
 
 
-def time_llama(model: Any, job: Job, stretch: int, tuning_seconds: float) -> Timing:
+def time_llama(model: Any, job: Job, trial_tokens: int, tuning_seconds: float) -> Timing:
     """Converting, loading and tuning are not timed."""
     with TemporaryDirectory() as folder:
-        key = repr((model.config, job.prompts, job.at_once, stretch, tuning_seconds))
+        key = repr((model.config, job.prompts, job.at_once, job.tokens, tuning_seconds))
         if key not in _tuned:  # once for all the runs of a cell
-            _tuned[key] = tune(model, Path(folder), job, stretch, tuning_seconds)
-        settings, tried = _tuned[key]
+            _tuned[key] = tune(model, Path(folder), job, trial_tokens, tuning_seconds)
+        settings, search = _tuned[key]
         with decoder(model, Path(folder), settings, job) as opened:
             if job.warm:
                 opened.write(job.warm)
@@ -277,5 +318,5 @@ def time_llama(model: Any, job: Job, stretch: int, tuning_seconds: float) -> Tim
                 return opened.write(job)
 
             seconds, written = timed(write)
-    details = {**asdict(settings), "settings_tried": tried, "rows": len(written), "version": llama_cpp.__version__}
+    details = {**asdict(settings), **search, "rows": len(written), "version": llama_cpp.__version__}
     return Timing(sum(map(len, written)) / seconds, details, job.same(written))

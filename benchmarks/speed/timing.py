@@ -12,6 +12,7 @@ import torch
 Result = TypeVar("Result")
 REPEATS = 5
 ENOUGH_SECONDS = 1.5
+clock = perf_counter
 
 
 class Timing(NamedTuple):
@@ -25,7 +26,7 @@ class Timing(NamedTuple):
 def now() -> float:
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
-    return perf_counter()
+    return clock()
 
 
 def timed(run: Callable[[], Result]) -> tuple[float, Result]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
+from math import ceil, inf
 from pathlib import Path
 from random import Random
 from typing import Any, TypeVar
@@ -19,6 +20,7 @@ from pencil_hf.tasks.setting import Setting
 
 Item = TypeVar("Item")
 
+ADAPTER = Path(__file__).parents[2] / "models" / "long-thoughts"
 GPT2 = {"n_positions": 4096, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
 OPT = {"num_hidden_layers": 6, "hidden_size": 384, "num_attention_heads": 6, "ffn_dim": 1536}
 SMOLLM2 = {
@@ -41,16 +43,14 @@ class Bench:
 
     Attributes:
         trained: The folder of a trained SAT model, in place of the bundled one.
-        llm: The folder that examples/lora.py wrote.
         whole: Write whole traces where a cell would take a stretch of each.
-        tuning_seconds: When the search for llama.cpp's best settings stops, in each cell.
+        tuning_seconds: When the search for llama.cpp's best settings is cut short, in each cell.
     """
 
     device: str = "cpu"
     trained: Path | None = None
     whole: bool = False
-    tuning_seconds: float = 5.0
-    llm: Path | None = None
+    tuning_seconds: float = inf
 
     def trained_tokenizer(self) -> Any:
         return AutoTokenizer.from_pretrained(self.trained or bundled_model("sat"))
@@ -61,12 +61,12 @@ class Bench:
         return model.to(self.device), Setting.from_config(model.config)
 
     def fine_tuned_model(self, count: int) -> tuple[Any, list[list[int]]]:
-        """SmolLM2 after examples/lora.py, and prompts of that example's test problems."""
-        from examples.lora import problems
+        """SmolLM2 with the adapter of examples/long_thoughts.py, and prompts of problems that it never trained on."""
+        from examples import long_thoughts
 
-        model, tokenizer = (cls.from_pretrained(self.llm) for cls in (AutoModelForCausalLM, AutoTokenizer))
-        enable_pencil(model, tokenizer)
-        return model.to(self.device), [chat_prompt_ids(tokenizer, row["prompt"]) for row in problems(count)]
+        model, tokenizer = long_thoughts.load(ADAPTER)
+        rows = long_thoughts.problems(*long_thoughts.TESTS["long"])[:count]
+        return model.to(self.device), [chat_prompt_ids(tokenizer, row["prompt"]) for row in rows]
 
     def random_model(self, shape: str, setting: Setting, dtype: torch.dtype) -> Any:
         tokenizer = setting.new_tokenizer()
@@ -127,9 +127,9 @@ class Job:
     def prompt_tokens(self) -> int:
         return sum(map(len, self.prompts))
 
-    def rows(self) -> list[Sequence]:
+    def rows(self, max_context: int | None = None) -> list[Sequence]:
         """Fresh rows for a peer. They apply the rule, and tell how much of the cache is still valid."""
-        ends, context = frozenset([self.config.eos_token_id]), context_limit(self.config) or 0
+        ends, context = frozenset([self.config.eos_token_id]), max_context or context_limit(self.config) or 0
         rows = []
         for prompt, trace in zip(self.prompts, self.traces, strict=True):
             params = SamplingParams(len(trace), eos_token_ids=ends, output_trace=True)
@@ -159,7 +159,16 @@ class Job:
                     context, start = replay(context, trace[start:stop], self.markers).context, stop
 
     def some_rows(self, count: int) -> "Job":
-        return replace(self, prompts=evenly(self.prompts, count), traces=evenly(self.traces, count))
+        return self.these_rows(evenly(list(range(len(self.prompts))), count))
+
+    def these_rows(self, rows: list[int]) -> "Job":
+        return replace(self, prompts=[self.prompts[row] for row in rows], traces=[self.traces[row] for row in rows])
+
+    def middles(self, share: float) -> "Job":
+        """That share of each trace, from its middle on."""
+        rest = self._stretches([(row, len(trace) // 2) for row, trace in enumerate(self.traces)], self.tokens)
+        pairs = zip(rest.traces, self.traces, strict=True)
+        return replace(rest, traces=[half[: ceil(share * len(whole))] for half, whole in pairs])
 
     def one_stretch_each(self, length: int) -> "Job":
         """`length` tokens of each trace: of the first near its start, and so on to the last near its end."""
