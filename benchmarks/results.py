@@ -20,7 +20,9 @@ from pencil_hf import bundled_model
 from pencil_hf.core.forward import Span
 from pencil_hf.core.markers import marker_ids
 from pencil_hf.core.rule import replay
-from pencil_hf.evaluation import evaluate, outcomes, summarize
+from pencil_hf.evaluation import evaluate
+from pencil_hf.evaluation.cases import exam_of_problems
+from pencil_hf.evaluation.scoring import outcomes, summarize
 from pencil_hf.experiments.history import COSTS, read_history
 from pencil_hf.experiments.problems import problems_by_size
 from pencil_hf.experiments.recipes import RECIPES, Recipe
@@ -28,7 +30,8 @@ from pencil_hf.experiments.rows import FreshRows
 from pencil_hf.experiments.train import train
 from pencil_hf.solving import Solver
 from pencil_hf.tasks import TASKS
-from pencil_hf.tasks.setting import MODES, WORD_MARKERS, Setting
+from pencil_hf.tasks.setting import MODES, Setting
+from pencil_hf.tasks.vocabulary import WORD_MARKERS
 from pencil_hf.training.packed_row import pack
 
 from . import result_plots as plots
@@ -92,7 +95,7 @@ def whole_range(folder: Path | None, tasks: list[str]) -> None:
     def measure(task: str, count: int, families: dict | None) -> dict:
         solver = Solver.load(task)
         names, problems = zip(*unseen_problems(task, count, families=families), strict=True)
-        judged = outcomes(solver, problems)
+        judged = outcomes(exam_of_problems(solver, problems))
         return {
             **summarize(judged),
             "true_or_solvable": sum(not solver.setting.problems.is_right(problem, False) for problem in problems),

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from itertools import combinations, cycle, islice, permutations, product
 from random import Random
 
-from pencil_hf.experiments.problems import is_test
 from pencil_hf.tasks import TASKS
 from pencil_hf.tasks.formulas.formula import Formula
 from pencil_hf.tasks.puzzle.puzzle import ABOUT_A_HOUSE, RELATIONS, Puzzle
+from pencil_hf.tasks.task import is_test
 
 MOST_LITERALS, MOST_HOUSES, MOST_CLUES = 1000, 6, 50
 RENAMINGS = 100

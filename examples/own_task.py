@@ -15,8 +15,8 @@ def walk(ring, n, x):
 
 def example(ring):
     with pencil.Trace() as trace:
-        answer = walk(ring, n := random.choice([5, 6]), x := random.choice(ITEMS))
-    return {"prompt": f"{' '.join(ring)} {n} {x}", "completion": str(trace), "answer": answer}
+        walk(ring, n := random.choice([5, 6]), x := random.choice(ITEMS))
+    return {"prompt": f"{' '.join(ring)} {n} {x}", "completion": str(trace)}
 
 
 set_seed(0)
@@ -32,9 +32,5 @@ data = pencil.tokenize_traces(train, tokenizer, window=40)  # short rows put man
 args = TrainingArguments(max_steps=steps, per_device_train_batch_size=24, warmup_steps=0.05, save_steps=steps)
 Trainer(model, args, pencil.PencilCollator(tokenizer, model), data, optimizers=(pencil.muon(model), None)).train()
 
-inputs = tokenizer([row["prompt"] for row in test], return_tensors="pt").to(model.device)
-output = model.eval().generate(**inputs, max_new_tokens=1000, return_dict_in_generate=True)
-answers = tokenizer.batch_decode(output.sequences[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
-outcomes = zip(output.stop_reasons, answers, test, strict=True)
-right = sum(reason == "end" and answer == row["answer"] for reason, answer, row in outcomes)
-print(f"{right} of {len(test)} unseen problems right, peak context {max(output.peak_context)}")
+result = pencil.evaluate(model, tokenizer, test, budget=1000)
+print("{accuracy:.1%} of {problems} unseen problems right, peak context {peak_context}".format(**result))

@@ -8,6 +8,9 @@ if TYPE_CHECKING:
     from .core.markers import escape
     from .core.rule import reduce
     from .engine.engine import Engine
+    from .evaluation import evaluate
+    from .evaluation.own import evaluate_task
+    from .experiments.own_training import train_task
     from .hf.cache import PencilCache
     from .hf.enable import enable_pencil
     from .hf.grpo import PencilGRPOTrainer
@@ -50,6 +53,8 @@ _MODULES = {
     "dry_run": ".traces.dry_run",
     "enable_pencil": ".hf.enable",
     "escape": ".core.markers",
+    "evaluate": ".evaluation",
+    "evaluate_task": ".evaluation.own",
     "marker_rows": ".training.lora",
     "muon": ".training.small_model",
     "reduce": ".core.rule",
@@ -58,6 +63,7 @@ _MODULES = {
     "think": ".traces.recursion",
     "tokenize_traces": ".traces.tokenizing",
     "traced": ".traces.recursion",
+    "train_task": ".experiments.own_training",
     "view": ".viewer.page",
     "word_tokenizer": ".tasks.vocabulary",
 }
@@ -82,6 +88,8 @@ __all__ = [
     "dry_run",
     "enable_pencil",
     "escape",
+    "evaluate",
+    "evaluate_task",
     "marker_rows",
     "muon",
     "reduce",
@@ -90,6 +98,7 @@ __all__ = [
     "think",
     "tokenize_traces",
     "traced",
+    "train_task",
     "view",
     "word_tokenizer",
 ]

@@ -31,6 +31,13 @@ def choose_device(name: str | torch.device | None = None) -> torch.device:
     return device
 
 
+def load_with_tokenizer(
+    source: str | Path, device: str | torch.device | None = None
+) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    model = load_model(source).to(choose_device(device))
+    return model, AutoTokenizer.from_pretrained(model.name_or_path)
+
+
 @dataclass
 class Run:
     """One problem's run. `answer` is the model's own, unchecked, and `None` unless the run came to its end.
@@ -68,8 +75,8 @@ class Solver:
     @classmethod
     def load(cls, source: str | Path, device: str | torch.device | None = None) -> "Solver":
         """Loads a folder, a model on the Hub, or a bundled model by its task's name; on the GPU if there is one."""
-        model = load_model(source).to(choose_device(device))
-        setting, tokenizer = Setting.from_config(model.config), AutoTokenizer.from_pretrained(model.name_or_path)
+        model, tokenizer = load_with_tokenizer(source, device)
+        setting = Setting.from_config(model.config)
         enable_pencil(model, tokenizer)
         return cls(model, tokenizer, setting)
 
@@ -117,8 +124,12 @@ class Solver:
                 engine.step()
             if request.error:
                 raise request.error
-            end = request.stop_reason, request.generated_tokens, request.peak_context
-            yield self._read(problem, prompt, request.survivors, request.trace, *end)
+            yield self.read(problem, prompt, request)
+
+    def read(self, problem: Any, prompt: list[int], request: Any) -> Run:
+        """The run in an engine's finished request."""
+        end = request.stop_reason, request.generated_tokens, request.peak_context
+        return self._read(problem, prompt, request.survivors, request.trace, *end)
 
     def _prompt(self, problem: Any) -> list[int]:
         return self.tokenizer.convert_tokens_to_ids(self.setting.prompt(problem))

@@ -14,7 +14,7 @@ def test_own_task_then_share(tmp_path):
     assert len((EXAMPLES / "own_task.py").read_text().splitlines()) <= 40
     printed = run(EXAMPLES / "own_task.py", "3", folder=tmp_path)
     assert int(re.search(r"generated tokens +(\d+)", printed)[1]) >= 5 * 64
-    assert re.search(r"\d+ of 200 unseen problems right", printed)
+    assert re.search(r"\d% of 200 unseen problems right", printed)
 
     with serving() as hub:
         arguments = "trainer_output/checkpoint-3", "me/walk", "c a j b d i f e h g c 5 a"

@@ -8,16 +8,18 @@ from typing import Annotated
 import typer
 
 from ..tasks.editions import EDITION
-from .options import AsJson, Edition, Seed, Sizes, parse_sizes
+from .options import AsJson, Edition, Seed, parse_sizes
 
 
 def data(
-    task: Annotated[str, typer.Argument(help="sat, qbf or puzzle.")],
+    task: Annotated[str, typer.Argument(help="sat, qbf, puzzle, or a .py file that defines example(rng, size).")],
     output: Annotated[
         Path, typer.Argument(help="A new .jsonl file, or else a new folder for datasets.load_from_disk.")
     ],
     count: Annotated[int, typer.Option(min=1, help="How many problems.")] = 1000,
-    sizes: Sizes = None,
+    sizes: Annotated[
+        str | None, typer.Option(help="A size or a range, such as 5 or 3-10. By default the paper's, or a file's.")
+    ] = None,
     style: Annotated[str, typer.Option(help="The trace: stepwise or paper.")] = "stepwise",
     mode: Annotated[str, typer.Option(help="pencil, cot (nothing erased) or answer (no trace).")] = "pencil",
     varied: Annotated[float, typer.Option(min=0, max=1, help="The share from the wider distribution.")] = 0.0,
@@ -32,11 +34,19 @@ def data(
     from rich.console import Console
     from rich.progress import Progress
 
-    from ..experiments.data import Examples, write_examples
+    from ..experiments.data import DataSet, Examples, OwnExamples, write_examples
+    from ..tasks.own import OwnTask, is_task_file
     from ..tasks.setting import Setting
 
-    chosen = parse_sizes(sizes) if sizes else Setting(task).problems.paper_sizes
-    examples = Examples(Setting(task, style, mode, chosen[-1], edition or EDITION), chosen, varied, test, seed)
+    examples: DataSet
+    if is_task_file(task):
+        if style != "stepwise" or varied or edition:
+            raise ValueError("--style, --varied and --edition are for the built-in tasks")
+        own = OwnTask.load(task)
+        examples = OwnExamples(own, parse_sizes(sizes) if sizes else own.sizes, mode, test, seed)
+    else:
+        chosen = parse_sizes(sizes) if sizes else Setting(task).problems.paper_sizes
+        examples = Examples(Setting(task, style, mode, chosen[-1], edition or EDITION), chosen, varied, test, seed)
     with Progress(console=Console(stderr=True), transient=True) as progress:
         bar = progress.add_task("Writing", total=count)
         write_examples(

@@ -17,7 +17,6 @@ Edition = Annotated[
     int | None, typer.Option(min=1, max=EDITION, help="The task's edition; 1 is that of 0.2.0. By default the latest.")
 ]
 Seed = Annotated[int, typer.Option(min=0, help="The same seed gives the same result.")]
-Sizes = Annotated[str | None, typer.Option(help="A size or a range, such as 5 or 3-10. By default the paper's.")]
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 

@@ -2,11 +2,14 @@
 
 import json
 import sys
+from itertools import islice
 from pathlib import Path
+from random import Random
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from ..tasks.own import OwnTask, Row, in_mode, is_task_file, trained_for
 from ..tasks.task import DEFAULT_BUDGET
 from .options import AsJson, Budget, Device, hide_loading_bars
 
@@ -17,11 +20,14 @@ if TYPE_CHECKING:
 
 
 def view(
-    file: Annotated[Path, typer.Argument(help="A problem (.cnf, .qdimacs, .json), or traces (.jsonl or a folder).")],
+    file: Annotated[
+        Path, typer.Argument(help="A problem (.cnf, .qdimacs, .json), traces (.jsonl or a folder), or a task (.py).")
+    ],
     model: Annotated[
         str | None, typer.Option(help="The model to run. By default a bundled one; traces then play as written.")
     ] = None,
     row: Annotated[int | None, typer.Option(min=0, help="Which of the traces, counting from 0.")] = None,
+    size: Annotated[int | None, typer.Option(min=1, help="Of a task's problem. By default its largest.")] = None,
     output: Annotated[Path | None, typer.Option(help="The page. By default the file's name with .html, here.")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the page if it exists.")] = False,
     budget: Budget = DEFAULT_BUDGET,
@@ -30,7 +36,9 @@ def view(
 ) -> None:
     """Write one HTML page that plays a run, and shows where the model first departs from the reference trace."""
     file.stat()  # a missing file is reported before anything loads
-    holds_traces = file.is_dir() or file.suffix.lower() == ".jsonl"
+    holds_traces = file.is_dir() or file.suffix.lower() == ".jsonl" or is_task_file(file)
+    if size is not None and not is_task_file(file):
+        raise ValueError(f"--size chooses among the problems of a task's .py file, which {file} is not")
     if row is not None and not holds_traces:
         raise ValueError(f"--row chooses among the traces of a .jsonl file, but {file} is one problem")
     output = output or Path(f"{file.resolve().stem}{'' if row is None else f'-{row}'}.html")
@@ -45,7 +53,8 @@ def view(
         raise ValueError(f"--max-tokens is {budget:,}, but a page holds up to {MAX_TOKENS:,}")
     hide_loading_bars()
     if holds_traces:
-        record, title = _record(file, row or 0), f"{file.name}, row {row or 0}"
+        record = _example(file, size, row or 0) if is_task_file(file) else _record(file, row or 0)
+        title = f"{file.name}, row {row or 0}"
         if model:
             page = _continue_record(record, model, device, budget, title)
         else:
@@ -97,7 +106,18 @@ def _outcome(setting: "Setting", problem: Any, run: "Run") -> tuple[str, str]:
     return f"Wrong:\n{answer}", "An exact check shows that the model's answer is wrong."
 
 
-def _record(file: Path, row: int) -> dict[str, str]:
+def _example(file: Path, size: int | None, row: int) -> Row:
+    """The test problem to which `pencil eval` gives this number."""
+    task = OwnTask.load(file)
+    size = size or task.sizes[-1]
+    if example := next(islice(task.test_rows(size), row, None), None):
+        return example
+    if row:
+        raise ValueError(f"{file} has no test problem {row} of size {size}")
+    return task.row(Random(0), size)
+
+
+def _record(file: Path, row: int) -> Row:
     from ..experiments.records import read_traces
 
     count = 0
@@ -107,21 +127,18 @@ def _record(file: Path, row: int) -> dict[str, str]:
     raise ValueError(f"{file} has no row {row}: it holds {count:,} trace(s), and rows count from 0")
 
 
-def _continue_record(record: dict[str, str], source: str, device: str | None, budget: int, title: str) -> "Page":
+def _continue_record(record: Row, source: str, device: str | None, budget: int, title: str) -> "Page":
     import torch
-    from transformers import AutoTokenizer
 
     from .. import viewer
-    from ..bundled import load_model
     from ..core.output import UNFINISHED
     from ..hf.enable import enable_pencil
-    from ..solving import choose_device
+    from ..solving import load_with_tokenizer
     from ..traces.encoding import TraceEncoder
 
-    model = load_model(source).to(choose_device(device))
-    tokenizer = AutoTokenizer.from_pretrained(model.name_or_path)
+    model, tokenizer = load_with_tokenizer(source, device)
     try:
-        prompt, reference = next(TraceEncoder(tokenizer)(record))
+        prompt, reference = next(TraceEncoder(tokenizer)(in_mode(record, trained_for(model.config)[0])))
     except ValueError as error:
         raise ValueError(f"{title}: {error}") from None
     enable_pencil(model, tokenizer)  # after the encoder, which refuses a model that has never had markers

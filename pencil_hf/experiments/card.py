@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, replace
 from pathlib import Path
 from random import Random
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import PreTrainedModel
@@ -16,27 +16,45 @@ from .recipes import RECIPES, Recipe
 
 MODES = {"pencil": "under PENCIL", "cot": "as a chain of thought", "answer": "reduced to its answer"}
 # What `pencil train` has no option for.
-FIXED = ("task", "style", "ramp", "largest", "varied", "window", "architecture", "heads")
+FIXED = ("task", "style", "ramp", "largest", "varied", "window", "heads", "until_learned", "stretch")
 
 
-def describe_run(model: PreTrainedModel, recipe: Recipe, setting: Setting, history: list[dict[str, Any]]) -> None:
-    task, cost = setting.problems, history[-1]
+class Subject(NamedTuple):
+    """What a card says of the task."""
+
+    purpose: str
+    range: str
+    usage: str
+    prompt: str
+
+
+def subject_of(recipe: Recipe, setting: Setting) -> Subject:
+    task = setting.problems
     size = max(recipe.min_size, min(recipe.max_size, task.paper_sizes.start))
     example = draw(task, Random(0), size, varied=size < task.paper_sizes.start, test=True)
+    return Subject(
+        f"solves `{task.name}` problems by writing the {setting.style} trace {MODES[setting.mode]}",
+        f"up to {setting.max_size} {task.unit}, and {setting.wording.limits}",
+        "`pencil eval` measures its accuracy, and `pencil solve --model` runs it on files",
+        " ".join(setting.prompt(example)[1:]),
+    )
+
+
+def describe_run(model: PreTrainedModel, subject: Subject, history: list[dict[str, Any]]) -> None:
+    cost = history[-1]
     if model.device.type != "cpu":
         name = torch.cuda.get_device_name(model.device) if model.device.type == "cuda" else model.device.type
         time = f"{cost['seconds'] / 60:.0f} minutes on {name}"
     else:
         time = f"{cost['cpu_seconds'] / 60:.0f} minutes of processor time"
     summary = (
-        f"A `{model.config.model_type}` of {model.num_parameters():,} parameters that solves `{task.name}` problems by "
-        f"writing the {setting.style} trace {MODES[setting.mode]}.\n\n"
-        f"- Range: up to {setting.max_size} {task.unit}, and {setting.wording.limits}.\n"
+        f"A `{model.config.model_type}` of {model.num_parameters():,} parameters that {subject.purpose}.\n\n"
+        f"- Range: {subject.range}.\n"
         f"- Made by: {', then '.join(f'`{command}`' for command in dict.fromkeys(e['command'] for e in history))}\n"
         f"- Cost in all: {cost['step']:,} steps, {cost['tokens']:,} tokens, {time}.\n"
-        "- `pencil eval` measures its accuracy, and `pencil solve --model` runs it on files."
+        f"- {subject.usage}."
     )
-    describe_model(model, prompt=" ".join(setting.prompt(example)[1:]), summary=summary)
+    describe_model(model, prompt=subject.prompt, summary=summary)
 
 
 def command_for(recipe: Recipe, exclude: Iterable[Path] = ()) -> str:

@@ -14,7 +14,9 @@ from random import Random
 from signal import SIG_IGN, SIGINT, signal
 from tempfile import TemporaryDirectory
 from threading import Thread
+from typing import Any
 
+from ..tasks.own import OwnTask, in_mode
 from ..tasks.setting import Setting
 from ..tasks.task import DEFAULT_BUDGET, TraceTooLongError
 from .problems import draw
@@ -24,9 +26,52 @@ LINES_COMPARED = 64
 LINES_AT_A_TIME = 16
 
 
+class DataSet:
+    """An endless data set. Line `i` depends only on its fields and `i`, so any number of processes agree."""
+
+    sizes: range
+    seed: int
+
+    def record(self, rng: Random, size: int) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def line(self, index: int) -> bytes:
+        record = self.record(Random(f"data {self.seed} {index}"), self.sizes[index % len(self.sizes)])
+        return json.dumps(record, ensure_ascii=False).encode() + b"\n"
+
+    def lines(self, indices: range) -> list[bytes]:
+        return list(map(self.line, indices))
+
+    def ready_for(self, lines: Path) -> "DataSet":
+        """The data set that goes on in this file, if it exists. Refuses a size that the task does not have."""
+        raise NotImplementedError
+
+
 @dataclass(frozen=True)
-class Examples:
-    """An endless data set. Line `i` depends only on these fields and `i`, so any number of processes agree."""
+class OwnExamples(DataSet):
+    """The rows of a user's task."""
+
+    task: OwnTask
+    sizes: range
+    mode: str = "pencil"
+    test: bool = False
+    seed: int = 0
+
+    def record(self, rng: Random, size: int) -> dict[str, Any]:
+        if (row := next(self.task.rows(rng, size, "test" if self.test else "train"), None)) is None:
+            raise ValueError(f"size {size} has too few distinct problems to split into training and test")
+        answer = {} if row.get("answer") is None else {"answer": str(row["answer"])}
+        return {"size": size, "prompt": row["prompt"], "completion": in_mode(row, self.mode)["completion"], **answer}
+
+    def ready_for(self, lines: Path) -> DataSet:
+        self.task.check_repeatable(self.sizes)
+        self.lines(range(len(self.sizes)))
+        return self
+
+
+@dataclass(frozen=True)
+class Examples(DataSet):
+    """The rows of a built-in task."""
 
     setting: Setting
     sizes: range
@@ -34,14 +79,13 @@ class Examples:
     test: bool = False
     seed: int = 0
 
-    def line(self, index: int) -> bytes:
-        rng, size = Random(f"data {self.seed} {index}"), self.sizes[index % len(self.sizes)]
+    def record(self, rng: Random, size: int) -> dict[str, Any]:
         varied, completion = rng.random() < self.varied, None
         while completion is None:
             problem = draw(self.setting.problems, rng, size, varied=varied, test=self.test)
             with suppress(TraceTooLongError):  # which no run could follow to its end
                 completion = self.setting.completion(problem, DEFAULT_BUDGET)
-        record = {
+        return {
             "size": size,
             # The tokenizer adds the start token, and `tokenize_traces` the end token.
             "prompt": " ".join(self.setting.prompt(problem)[1:]),
@@ -49,14 +93,16 @@ class Examples:
             "problem": json.dumps(problem.to_record()),  # as text, because Arrow's columns cannot mix types
             **({"edition": self.setting.edition} if self.setting.edition > 1 else {}),
         }
-        return json.dumps(record, ensure_ascii=False).encode() + b"\n"
 
-    def lines(self, indices: range) -> list[bytes]:
-        return list(map(self.line, indices))
+    def ready_for(self, lines: Path) -> DataSet:
+        setting = replace(self.setting, edition=1) if lines.exists() and _is_first_edition(lines) else self.setting
+        for size in self.sizes:
+            draw(setting.problems, Random(0), size, varied=self.varied == 1, test=self.test)
+        return replace(self, setting=setting)
 
 
 def write_examples(
-    examples: Examples,
+    examples: DataSet,
     count: int,
     output: Path,
     *,
@@ -70,10 +116,7 @@ def write_examples(
         raise ValueError(f"{output} already exists; choose another name")
     if lines.exists() and not resume:
         raise ValueError(f"{lines} already exists; pass --resume to continue it, or choose another name")
-    if lines.exists() and _is_first_edition(lines):
-        examples = replace(examples, setting=replace(examples.setting, edition=1))
-    for size in examples.sizes:  # one that the task does not have fails here, before any file is made
-        draw(examples.setting.problems, Random(0), size, varied=examples.varied == 1, test=examples.test)
+    examples = examples.ready_for(lines)
 
     done, length = _finished_part(examples, lines, count) if lines.exists() else (0, 0)
     lines.parent.mkdir(parents=True, exist_ok=True)
@@ -93,7 +136,7 @@ def write_examples(
         lines.unlink()
 
 
-def _in_parallel(examples: Examples, indices: range, workers: int) -> Generator[bytes, None, None]:
+def _in_parallel(examples: DataSet, indices: range, workers: int) -> Generator[bytes, None, None]:
     """The lines in order. Only a few wait at a time, and a worker's death is an error."""
     pool = ProcessPoolExecutor(workers, initializer=_serve_parent)
     waiting: deque[Future[list[bytes]]] = deque()
@@ -127,7 +170,7 @@ def _is_first_edition(lines: Path) -> bool:
         return (first := file.readline()).endswith(b"\n") and b'"edition": ' not in first
 
 
-def _finished_part(examples: Examples, lines: Path, count: int) -> tuple[int, int]:
+def _finished_part(examples: DataSet, lines: Path, count: int) -> tuple[int, int]:
     """The number of whole lines in an interrupted file, and their length."""
     done, length, torn = 0, 0, b""
     last: deque[bytes] = deque(maxlen=LINES_COMPARED)

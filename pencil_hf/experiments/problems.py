@@ -1,6 +1,5 @@
 """Endless seeded problems, split so that no test problem is ever a training problem."""
 
-import zlib
 from collections import defaultdict
 from collections.abc import Collection
 from contextlib import suppress
@@ -9,22 +8,14 @@ from random import Random
 from typing import Any
 
 from ..tasks.setting import Setting
-from ..tasks.task import Task
+from ..tasks.task import DEFAULT_COUNT, Task, is_test
 from .records import problem_of, read_records
 
-# One problem in so many, by a hash of its fingerprint, is kept for testing.
-TEST_SHARE = 16
 ATTEMPTS = 10_000
-DEFAULT_COUNT = 100
 
 
 class TooFewProblemsError(ValueError):
     """The smallest sizes have only a handful of distinct problems."""
-
-
-def is_test(key: str) -> bool:
-    """Whether the problem with this fingerprint is kept for testing."""
-    return zlib.crc32(key.encode()) % TEST_SHARE == 0
 
 
 def draw(

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..tasks.editions import EDITION
-from ..tasks.setting import Setting
+from ..tasks.setting import Setting, choose
 
 
 @dataclass(frozen=True)
@@ -17,11 +17,13 @@ class Recipe:
         varied: The share of problems from the wider distribution; the rest are from the paper's.
         window: The most supervised tokens in a row. A row is one window, drawn at random, of one fresh problem.
         rows: Rows in a step.
-        architecture: `"gpt2"`, with seeded positions and Muon, or `"rotary"`, a GPT-NeoX with AdamW as in the paper.
+        architecture: `"neox"` or `"gpt2"`, with seeded heads and Muon, or `"rotary"`, with AdamW as in the paper.
         start_from: A model to continue from: a folder, or the name of a bundled one.
         data: A file of traces to train on, in place of fresh problems.
         search: Rows of each kind of problem on which `start_from` is tried first. The kinds that slip come up more.
         edition: The edition of the task.
+        until_learned: Stop once the task is learned or has stalled; `steps` is then only a limit.
+        stretch: The most by which a step stretches the long distances between rotary positions, at random.
     """
 
     task: str
@@ -46,8 +48,11 @@ class Recipe:
     seed: int = 0
     search: int = 0
     edition: int = EDITION
+    until_learned: bool = False
+    stretch: float = 1.0
 
     def __post_init__(self) -> None:
+        choose("architecture", self.architecture, ("neox", "gpt2", "rotary"))
         if self.width % (2 * self.heads):
             raise ValueError(f"the width must be a multiple of {2 * self.heads}, not {self.width}")
         if self.search and (self.data or not self.start_from):

@@ -16,10 +16,11 @@ from transformers import PreTrainedTokenizerBase
 
 from ..core.markers import CALL, RETURN, marker_ids
 from ..tasks.setting import Setting
-from ..tasks.task import TraceTooLongError
+from ..tasks.task import TraceTooLongError, is_test
 from ..tasks.vocabulary import word_tokenizer, words_in
 from ..training.packing import UNSUPERVISED, cut_into_windows
-from .problems import TooFewProblemsError, draw, is_test
+from .card import Subject, command_for, subject_of
+from .problems import TooFewProblemsError, draw
 from .recipes import Recipe
 from .records import problem_of, read_problems, read_records, trace_of
 
@@ -29,50 +30,34 @@ ATTEMPTS = 1000
 MAX_VARIED_TOKENS = 100_000
 
 
-@dataclass
-class FreshRows(torch.utils.data.Dataset):
-    """Row `i` is one window of a fresh problem, and depends only on these fields and `i`, so resuming is exact."""
+class WindowedRows(torch.utils.data.Dataset):
+    """Row `i` is one window of a fresh problem, and depends only on the fields and `i`, so resuming is exact."""
 
     recipe: Recipe
-    setting: Setting
     tokenizer: PreTrainedTokenizerBase
-    test: bool = False
-    excluded: Collection[str] = ()
-    shares: Mapping[str, float] | None = None  # of the kinds of varied problem; by default equal
 
     def __post_init__(self) -> None:
         self.ids, self.markers = self.tokenizer.get_vocab(), marker_ids(self.tokenizer)
         self.processes = int(os.environ.get("WORLD_SIZE", "1"))
 
+    def example(self, rng: Random, progress: float) -> tuple[list[int], list[int]] | None:
+        """The ids of a prompt and of its trace; `None` to draw again."""
+        raise NotImplementedError
+
     def __len__(self) -> int:
         return self.recipe.steps * self.recipe.rows * self.processes
 
     def __getitem__(self, index: int) -> dict[str, list[int]]:
-        recipe, task = self.recipe, self.setting.problems
-        rng = Random(f"{recipe.seed} {index}")
-        past_limits = recipe.style == "stepwise"  # the paper's style has no words past them
+        rng = Random(f"{self.recipe.seed} {index}")
         for _ in range(ATTEMPTS):
-            size = self._size(rng, progress=index / len(self))
-            varied: bool | str = size < task.paper_sizes.start or rng.random() < recipe.varied
-            if varied and self.shares:
-                [varied] = rng.choices(list(self.shares), list(self.shares.values()))
-            try:
-                problem = draw(
-                    task, rng, size, varied=varied, test=self.test, excluded=self.excluded, past_limits=past_limits
-                )
-                words = self.setting.completion(problem, MAX_VARIED_TOKENS if varied and recipe.edition > 1 else inf)
-            except (TooFewProblemsError, TraceTooLongError):
-                if not varied:
-                    raise
-                continue
-            prompt = [self.ids[word] for word in self.setting.prompt(problem, past_limits=past_limits)]
-            if row := self._window(rng, prompt, [self.ids[word] for word in words]):
+            if (example := self.example(rng, index / len(self))) and (row := self.window(rng, *example)):
                 return row
-        raise ValueError(f"a context of {recipe.context} tokens is too short for these problems")
+        raise ValueError(f"a context of {self.recipe.context} tokens is too short for these problems")
 
-    def _size(self, rng: Random, progress: float) -> int:
+    def _size(self, rng: Random, progress: float, first: int) -> int:
+        """The largest size grows from `first`."""
         recipe = self.recipe
-        first = min(recipe.max_size, max(recipe.min_size, self.setting.problems.paper_sizes.start))
+        first = min(recipe.max_size, max(recipe.min_size, first))
         grown = min(1.0, progress / recipe.ramp) if recipe.ramp else 1.0
         largest = first + round((recipe.max_size - first) * grown**2)
         if recipe.largest and rng.random() < recipe.largest:
@@ -80,7 +65,7 @@ class FreshRows(torch.utils.data.Dataset):
         # Large problems hold every step of the small ones and more, so they come up more often.
         return max(rng.randint(recipe.min_size, largest), rng.randint(recipe.min_size, largest))
 
-    def _window(self, rng: Random, prompt: list[int], completion: list[int]) -> dict[str, list[int]] | None:
+    def window(self, rng: Random, prompt: list[int], completion: list[int]) -> dict[str, list[int]] | None:
         """A random window among those that come before the context overflows, if it ever does."""
         recipe, windows = self.recipe, []
         labels = [UNSUPERVISED] * len(prompt) + completion
@@ -95,12 +80,55 @@ class FreshRows(torch.utils.data.Dataset):
         return rng.choice(windows) if windows else None
 
 
+@dataclass
+class FreshRows(WindowedRows):
+    """The rows of a built-in task."""
+
+    recipe: Recipe
+    setting: Setting
+    tokenizer: PreTrainedTokenizerBase
+    test: bool = False
+    excluded: Collection[str] = ()
+    shares: Mapping[str, float] | None = None  # of the kinds of varied problem; by default equal
+
+    def example(self, rng: Random, progress: float) -> tuple[list[int], list[int]] | None:
+        recipe, task = self.recipe, self.setting.problems
+        past_limits = recipe.style == "stepwise"  # the paper's style has no words past them
+        size = self._size(rng, progress, task.paper_sizes.start)
+        varied: bool | str = size < task.paper_sizes.start or rng.random() < recipe.varied
+        if varied and self.shares:
+            [varied] = rng.choices(list(self.shares), list(self.shares.values()))
+        try:
+            problem = draw(
+                task, rng, size, varied=varied, test=self.test, excluded=self.excluded, past_limits=past_limits
+            )
+            words = self.setting.completion(problem, MAX_VARIED_TOKENS if varied and recipe.edition > 1 else inf)
+        except (TooFewProblemsError, TraceTooLongError):
+            if not varied:
+                raise
+            return None
+        prompt = self.setting.prompt(problem, past_limits=past_limits)
+        return [self.ids[word] for word in prompt], [self.ids[word] for word in words]
+
+
 class Material(NamedTuple):
+    """What a run needs of its task.
+
+    Attributes:
+        digest: Of the traces or the excluded problems, which decide the run as the recipe does.
+        config: What the model's config says of the task.
+        subject: What its card says. A file of traces in other words has neither, as its model cannot read our prompts.
+        trace_length: The mean tokens of a trace at the largest size, for a recipe that trains `until_learned`.
+    """
+
     tokenizer: PreTrainedTokenizerBase
     train_rows: Any
     test_rows: Any
-    digest: str  # of the traces or the excluded problems, which decide the run as the recipe does
-    fits_setting: bool = True  # False for a file in other words, whose model could not read our prompts
+    digest: str
+    command: str
+    config: dict[str, Any]
+    subject: Subject | None
+    trace_length: float = 0
 
 
 def fresh_material(recipe: Recipe, setting: Setting, exclude: Collection[Path]) -> Material:
@@ -116,7 +144,10 @@ def fresh_material(recipe: Recipe, setting: Setting, exclude: Collection[Path]) 
         tokenizer,
         FreshRows(recipe, setting, tokenizer, excluded=excluded),
         [test_rows[index] for index in range(TEST_ROWS)],
-        _digest(sorted(excluded)),
+        digest_of(sorted(excluded)),
+        command_for(recipe, exclude),
+        {"pencil_task": setting.to_config()},
+        subject_of(recipe, setting),
     )
 
 
@@ -147,7 +178,8 @@ def saved_material(recipe: Recipe, setting: Setting) -> Material:
     tested = set(map(tuple, test_rows["input_ids"]))
     train_rows = rows.select([index for index, ids in enumerate(rows["input_ids"]) if tuple(ids) not in tested])
     test_rows = test_rows.take(min(TEST_ROWS, len(test_rows)))
-    return Material(tokenizer, train_rows, test_rows, _digest(texts), fits_setting=not new)
+    config, subject = ({}, None) if new else ({"pencil_task": setting.to_config()}, subject_of(recipe, setting))
+    return Material(tokenizer, train_rows, test_rows, digest_of(texts), command_for(recipe), config, subject)
 
 
 def edition_of_data(path: Path, default: int) -> int:
@@ -176,7 +208,7 @@ def _mode_of(completions: list[str]) -> str:
     return "cot" if any(CALL in completion for completion in completions) else "answer"
 
 
-def _digest(texts: Iterable[str]) -> str:
+def digest_of(texts: Iterable[str]) -> str:
     digest = sha256()
     for text in texts:
         digest.update(text.encode() + b"\0")

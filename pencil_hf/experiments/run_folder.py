@@ -49,10 +49,12 @@ def resume_point(recipe: Recipe, folder: Path, resume: bool) -> tuple[Recipe, Pa
         return recipe, None
     if not resume:
         raise ValueError(f"{folder} is not empty; pass --resume to continue the run in it, or choose another folder")
-    checkpoints = sorted(filter(_is_whole, folder.glob("checkpoint-*")), key=lambda path: _state(path)["global_step"])
+    checkpoints = sorted(
+        filter(_is_whole, folder.glob("checkpoint-*")), key=lambda path: saved_state(path)["global_step"]
+    )
     checkpoint = checkpoints[-1] if checkpoints else None
     if fields := next(filter(None, (_read_json(place / RECIPE_FILE) for place in (folder, *checkpoints))), None):
-        fields = {"search": 0, "edition": 1, **fields}
+        fields = {"search": 0, "edition": 1, "until_learned": False, "stretch": 1.0, **fields}
         recipe = replace(recipe, edition=fields["edition"])
         is_same = fields == asdict(recipe)
     else:
@@ -65,7 +67,7 @@ def resume_point(recipe: Recipe, folder: Path, resume: bool) -> tuple[Recipe, Pa
 
 def check_digest(digest: str, folder: Path) -> None:
     if (folder / DIGEST_FILE).exists() and not digest.startswith(_remains(folder / DIGEST_FILE)):
-        raise ValueError(f"the run in {folder} began with other --exclude or --data files; resume it with the same")
+        raise ValueError(f"the run in {folder} began with other --exclude, --data or task files; resume with those")
 
 
 def _agrees_with_remains(recipe: Recipe, folder: Path, checkpoint: Path | None) -> bool:
@@ -76,9 +78,10 @@ def _agrees_with_remains(recipe: Recipe, folder: Path, checkpoint: Path | None) 
         return False
     if checkpoint is None:
         return True
-    state, saved = _state(checkpoint), _setting(checkpoint)
+    state, saved = saved_state(checkpoint), _setting(checkpoint)
     same_setting = not saved or Setting(**{"edition": 1, **saved}) == recipe.setting
-    return same_setting and (state["max_steps"], state["train_batch_size"]) == (recipe.steps, recipe.rows)
+    same_steps = recipe.until_learned or state["max_steps"] == recipe.steps
+    return same_setting and same_steps and state["train_batch_size"] == recipe.rows
 
 
 def _is_whole(checkpoint: Path) -> bool:
@@ -88,13 +91,13 @@ def _is_whole(checkpoint: Path) -> bool:
         return False
     archives = [checkpoint / "optimizer.pt", checkpoint / "scheduler.pt", *checkpoint.glob("rng_state*.pth")]
     return (
-        "global_step" in _state(checkpoint)
+        "global_step" in saved_state(checkpoint)
         and bool(_read_json(checkpoint / "config.json"))
         and all(map(is_zipfile, archives))
     )
 
 
-def _state(checkpoint: Path) -> dict[str, Any]:
+def saved_state(checkpoint: Path) -> dict[str, Any]:
     return _read_json(checkpoint / "trainer_state.json")
 
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.optim.lr_scheduler import LambdaLR
 from transformers import (
-    AutoModelForCausalLM,
-    GPTNeoXConfig,
+    GPTNeoXForCausalLM,
     PreTrainedModel,
     PreTrainedTokenizerBase,
     PrinterCallback,
@@ -22,16 +22,27 @@ from transformers import (
 from ..hf.enable import enable_pencil
 from ..solving import choose_device
 from ..training.collator import PencilCollator
-from ..training.small_model import muon, small_gpt2
-from .card import command_for, describe_run
+from ..training.small_model import muon, neox_config, small_gpt2, small_neox
+from .card import describe_run
 from .history import HISTORY_FILE, History, continued, wrong_tokens
 from .recipes import Recipe
-from .rows import edition_of_data, fresh_material, saved_material
+from .rows import Material, edition_of_data, fresh_material, saved_material
 from .run_folder import DIGEST_FILE, RecipeInCheckpoints, check_digest, resume_point, write_recipe, write_whole
+from .schedule import Schedule
+from .stretch import RandomStretch
 from .warm_start import start_from
 from .weak_spots import WEAK_SPOTS_FILE, find_weak_spots
 
-EVALUATIONS = 20
+
+def _papers_model(tokenizer: PreTrainedTokenizerBase, **shape: int) -> PreTrainedModel:
+    return GPTNeoXForCausalLM(neox_config(tokenizer, **shape, rotary=1.0))
+
+
+ARCHITECTURES: dict[str, Callable[..., PreTrainedModel]] = {
+    "neox": small_neox,
+    "gpt2": small_gpt2,
+    "rotary": _papers_model,
+}
 
 
 def train(
@@ -60,30 +71,49 @@ def train(
     recipe, checkpoint = resume_point(recipe, folder, resume)
     setting = recipe.setting
     material = saved_material(recipe, setting) if recipe.data else fresh_material(recipe, setting, exclude)
+    return fit(recipe, material, folder, checkpoint, workers, device, on_evaluation)
+
+
+def fit(
+    recipe: Recipe,
+    material: Material,
+    folder: Path,
+    checkpoint: Path | None,
+    workers: int | None,
+    device: torch.device,
+    on_evaluation: Callable[[dict[str, Any]], None],
+) -> PreTrainedModel:
+    """What every run does, whether its task is built in or the user's."""
     if checkpoint:
         check_digest(material.digest, folder)
     set_seed(recipe.seed)
-    model = _new_model(recipe, material.tokenizer)
+    shape = {name: getattr(recipe, name) for name in ("layers", "width", "heads", "context")}
+    model = ARCHITECTURES[recipe.architecture](material.tokenizer, **shape)
     earlier_history = start_from(model, material.tokenizer, recipe.start_from) if recipe.start_from else []
     if checkpoint:  # a bundled model may have been trained further since the run began
         earlier_history = [entry for entry in earlier_history if entry["edition"] <= recipe.edition]
-    if material.fits_setting:
-        model.config.pencil_task = setting.to_config()
+        # Trainer's own loading skips the weights that are saved under another name, as GPT-NeoX's head is.
+        model.load_state_dict(type(model).from_pretrained(checkpoint).state_dict())
+    model.config.update(material.config)
     enable_pencil(model, material.tokenizer)
 
-    history = History(on_evaluation)
+    history, schedule = History(on_evaluation), Schedule(recipe, material.trace_length, checkpoint)
+    optimizer = None if recipe.architecture == "rotary" else muon(model, recipe.learning_rate)
     trainer = Trainer(
         model,
-        _arguments(recipe, folder, workers, device),
+        _arguments(recipe, schedule, folder, workers, device),
         train_dataset=material.train_rows,
         eval_dataset=material.test_rows,
         data_collator=PencilCollator(material.tokenizer, model=model),
         processing_class=material.tokenizer,
-        optimizers=(muon(model, recipe.learning_rate) if recipe.architecture == "gpt2" else None, None),
+        optimizers=(optimizer, None),
         preprocess_logits_for_metrics=lambda logits, _: logits.argmax(-1),
         compute_metrics=wrong_tokens,
-        callbacks=[history, RecipeInCheckpoints(recipe)],
+        callbacks=[history, schedule, RecipeInCheckpoints(recipe)],
     )
+    trainer.lr_scheduler = LambdaLR(trainer.create_optimizer(), schedule.factor)
+    if recipe.stretch > 1 and recipe.architecture != "gpt2":
+        trainer.add_callback(RandomStretch(model, recipe.stretch))
     trainer.remove_callback(PrinterCallback)
     trainer.accelerator.wait_for_everyone()  # each process must have found the folder empty
     if trainer.is_world_process_zero():
@@ -96,39 +126,19 @@ def train(
             write_whole(folder / WEAK_SPOTS_FILE, json.dumps(spots, indent=2) + "\n")
     trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
     entries = history.entries(trainer.state)
-    if not entries or entries[-1]["step"] < recipe.steps:
+    if not entries or entries[-1]["step"] < schedule.end:
         trainer.evaluate()
         entries = history.entries(trainer.state)
+    if recipe.until_learned:
+        entries[-1]["stopped"] = schedule.reason
 
-    entries = continued(earlier_history, entries, command_for(recipe, exclude), recipe.edition)
+    entries = continued(earlier_history, entries, material.command, recipe.edition)
     model.config.use_cache = True  # Trainer turns it off
-    if material.fits_setting:
-        describe_run(model, recipe, setting, entries)
+    if material.subject:
+        describe_run(model, material.subject, entries)
     if trainer.is_world_process_zero():
         model.save_pretrained(folder)
         write_whole(folder / HISTORY_FILE, "".join(json.dumps(entry) + "\n" for entry in entries))
-    return model
-
-
-def _new_model(recipe: Recipe, tokenizer: PreTrainedTokenizerBase) -> PreTrainedModel:
-    if recipe.architecture == "gpt2":
-        model = small_gpt2(
-            tokenizer, layers=recipe.layers, width=recipe.width, heads=recipe.heads, context=recipe.context
-        )
-    else:
-        config = GPTNeoXConfig(
-            vocab_size=len(tokenizer),
-            hidden_size=recipe.width,
-            intermediate_size=4 * recipe.width,
-            num_hidden_layers=recipe.layers,
-            num_attention_heads=recipe.heads,
-            max_position_embeddings=recipe.context,
-            rope_parameters={"rope_type": "default", "rope_theta": 10_000.0, "partial_rotary_factor": 1.0},
-            use_parallel_residual=False,
-            bos_token_id=tokenizer.bos_token_id,
-            eos_token_id=tokenizer.eos_token_id,
-        )
-        model = AutoModelForCausalLM.from_config(config)
     return model
 
 
@@ -145,28 +155,25 @@ class _OneDevice(TrainingArguments):
         return self.distributed_state.device if self.distributed_state else stock
 
 
-def _arguments(recipe: Recipe, folder: Path, workers: int | None, device: torch.device) -> TrainingArguments:
-    interval = max(1, recipe.steps // EVALUATIONS)
+def _arguments(
+    recipe: Recipe, schedule: Schedule, folder: Path, workers: int | None, device: torch.device
+) -> TrainingArguments:
     on_gpu = device.type != "cpu"
     if workers is None:
         workers = min(12, (os.cpu_count() or 1) - 1) if on_gpu else 0
     arguments = _OneDevice(
         str(folder),
-        max_steps=recipe.steps,
+        max_steps=schedule.end,
         per_device_train_batch_size=recipe.rows,
         per_device_eval_batch_size=1,
         train_sampling_strategy="random" if recipe.data else "sequential",
         learning_rate=recipe.learning_rate,
-        # Most of the accuracy comes while the rate falls to zero.
-        lr_scheduler_type="warmup_stable_decay",
-        lr_scheduler_kwargs={"num_decay_steps": recipe.steps // 2, "decay_type": "linear"},
-        warmup_steps=min(50, recipe.steps // 10),
         use_cpu=not on_gpu,
         bf16=has_fast_bfloat16(device),
         eval_strategy="steps",
-        eval_steps=interval,
-        logging_steps=interval,
-        save_steps=interval,
+        eval_steps=schedule.interval,
+        logging_steps=schedule.interval,
+        save_steps=schedule.interval,
         save_total_limit=2,
         include_num_input_tokens_seen="all",
         dataloader_num_workers=workers,

@@ -5,11 +5,10 @@ from dataclasses import asdict, dataclass
 from math import inf
 from typing import TYPE_CHECKING, Any
 
-from ..core.markers import CALL, RETURN, SEP
-from ..core.rule import Markers, replay
+from ..core.markers import CALL, RETURN
 from .editions import EDITION, EDITIONS
 from .task import DEFAULT_BUDGET, Style, Task, TraceTooLongError
-from .vocabulary import END, END_OF_PROMPT, START, word_tokenizer
+from .vocabulary import END, END_OF_PROMPT, START, surviving, word_tokenizer
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -18,8 +17,6 @@ MAX_REFERENCE_TOKENS = 2 * DEFAULT_BUDGET
 MODES = ("pencil", "cot", "answer")
 # Chain of thought writes this word in the place of [RETURN], so nothing is erased.
 PLAIN_RETURN = "return"
-# The rule only compares tokens, so it works on words as on ids.
-WORD_MARKERS = Markers(CALL, SEP, RETURN)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
@@ -43,14 +40,14 @@ class Setting:
     def __post_init__(self) -> None:
         if self.edition not in EDITIONS:
             raise ValueError(f"this version of pencil-hf knows editions 1 to {EDITION}, not {self.edition!r}")
-        _choose("task", self.task, list(EDITIONS[self.edition]))
-        _choose("style", self.style, list(self.problems.styles))
-        _choose("mode", self.mode, MODES)
+        choose("task", self.task, list(EDITIONS[self.edition]))
+        choose("style", self.style, list(self.problems.styles))
+        choose("mode", self.mode, MODES)
 
     @classmethod
     def from_config(cls, config: Any) -> "Setting":
         if not getattr(config, "pencil_task", None):
-            raise ValueError("this model was not made by `pencil train`: its config names no task")
+            raise ValueError("this model's config names no built-in task. To evaluate it on your own, give --task")
         return cls(**{"edition": 1, **config.pencil_task})
 
     def to_config(self) -> dict[str, Any]:
@@ -89,7 +86,7 @@ class Setting:
         if self.mode == "cot":
             words = [PLAIN_RETURN if word == RETURN else word for word in words]
         if self.mode == "answer":
-            words = replay([], words, WORD_MARKERS).context  # type: ignore[arg-type, assignment]
+            words = surviving(words)
         return [*words, END]
 
     def assignment(self, problem: Any, words: Sequence[str]) -> list[int] | None:
@@ -116,6 +113,6 @@ def _bare(words: Sequence[str]) -> list[str]:
     return [word for word in words if word not in (END, PLAIN_RETURN)]
 
 
-def _choose(what: str, given: str, known: Sequence[str]) -> None:
+def choose(what: str, given: str, known: Sequence[str]) -> None:
     if given not in known:
         raise ValueError(f"unknown {what} {given!r}; choose from {', '.join(known)}")

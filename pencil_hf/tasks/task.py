@@ -1,5 +1,6 @@
 """What a task is: problems, ways to write out their solutions, and an exact check."""
 
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,10 +11,20 @@ from .files import read_text
 
 Problem = TypeVar("Problem")
 DEFAULT_BUDGET = 2_000_000  # tokens of thought for one problem
+DEFAULT_COUNT = 100  # test problems of each size
+SHARES = 16  # problems fall into so many by a hash, and the first share is kept for testing
 
 
 class TraceTooLongError(ValueError):
     """A small problem can take a search of billions of tokens."""
+
+
+def share_of(fingerprint: str) -> int:
+    return zlib.crc32(fingerprint.encode()) % SHARES
+
+
+def is_test(fingerprint: str) -> bool:
+    return share_of(fingerprint) == 0
 
 
 def check_length(words: Sequence[str], limit: float) -> None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers, processors
 
 from ..core.markers import CALL, RETURN, SEP
+from ..core.rule import Markers, reduce
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -16,13 +17,25 @@ if TYPE_CHECKING:
 START, END_OF_PROMPT, END = "<|startoftext|>", "<|endofprompt|>", "<|endoftext|>"
 WORD = re.compile(r"\n|\S+")
 SPECIAL_WORDS = (END, START, END_OF_PROMPT, CALL, SEP, RETURN)
+# The rule only compares tokens, so it works on words as on ids.
+WORD_MARKERS = Markers(CALL, SEP, RETURN)  # type: ignore[arg-type]
+
+
+def tokens_in(text: str) -> list[str]:
+    """The tokens of `text`. A marker is one even where it touches a word."""
+    for special in SPECIAL_WORDS:
+        text = text.replace(special, f" {special} ")
+    return WORD.findall(text)
+
+
+def surviving(words: Iterable[str]) -> list[str]:
+    """What the rule leaves of these words."""
+    return reduce(words, WORD_MARKERS)  # type: ignore[return-value]
 
 
 def words_in(text: str) -> list[str]:
-    """The words that a tokenizer needs for `text`. A marker is a token even where it touches a word."""
-    for special in SPECIAL_WORDS:
-        text = text.replace(special, " ")
-    return WORD.findall(text)
+    """The words that a tokenizer needs for `text`, beside those that each has."""
+    return [word for word in tokens_in(text) if word not in SPECIAL_WORDS]
 
 
 def word_tokenizer(words: Iterable[Any]) -> "PreTrainedTokenizerFast":

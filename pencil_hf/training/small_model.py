@@ -1,10 +1,57 @@
-"""A stock GPT-2, started and optimised so that it learns an algorithm in minutes."""
+"""Stock small models, started and optimised so that they learn an algorithm in minutes."""
 
 import math
 from typing import Any
 
 import torch
-from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import (
+    GPT2Config,
+    GPT2LMHeadModel,
+    GPTNeoXConfig,
+    GPTNeoXForCausalLM,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+
+
+def small_neox(
+    tokenizer: PreTrainedTokenizerBase, *, layers: int = 4, width: int = 128, heads: int = 4, context: int = 2048
+) -> GPTNeoXForCausalLM:
+    """A new `GPTNeoXForCausalLM` for the tokenizer, whose first layers already know how to look a few tokens back.
+
+    Half of each head is rotary and half knows no positions, so a look-up by content works at any distance.
+    """
+    model = GPTNeoXForCausalLM(neox_config(tokenizer, layers, width, heads, context, rotary=0.5, hidden_act="relu"))
+    body = model.gpt_neox
+    frequencies = body.rotary_emb.inv_freq
+    with torch.no_grad():
+        body.embed_in.weight.normal_(std=0.2)
+        for layer, aimed, gain in zip(body.layers, (heads, heads // 2), (5.0, 2.5), strict=False):
+            # With these biases a head's score is the sum of cos(frequency x (distance - back)).
+            query, key, _ = layer.attention.query_key_value.bias.view(heads, 3, -1)[:aimed].unbind(1)
+            angles = torch.arange(1, aimed + 1)[:, None] * frequencies
+            query[:, : 2 * len(frequencies)] = gain * torch.cat([angles.cos(), -angles.sin()], dim=1)
+            key[:, : len(frequencies)] = gain
+    return model
+
+
+def neox_config(
+    tokenizer: PreTrainedTokenizerBase, layers: int, width: int, heads: int, context: int, rotary: float, **more: Any
+) -> GPTNeoXConfig:
+    return GPTNeoXConfig(
+        vocab_size=len(tokenizer),
+        hidden_size=width,
+        intermediate_size=4 * width,
+        num_hidden_layers=layers,
+        num_attention_heads=heads,
+        max_position_embeddings=context,
+        rope_parameters={"rope_type": "default", "rope_theta": 10_000.0, "partial_rotary_factor": rotary},
+        use_parallel_residual=False,
+        bos_token_id=tokenizer.bos_token_id,
+        eos_token_id=tokenizer.eos_token_id,
+        pad_token_id=tokenizer.pad_token_id,
+        **more,
+    )
 
 
 def small_gpt2(

@@ -1,11 +1,30 @@
 from random import Random
 
 import pytest
+from datasets import Dataset
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from pencil_hf.evaluation import evaluate, judge, wilson_interval
+from pencil_hf import bundled_model, evaluate
+from pencil_hf.evaluation.scoring import wilson_interval
 from pencil_hf.experiments.problems import problems_by_size
-from pencil_hf.solving import Run, Solver
+from pencil_hf.solving import Solver
 from pencil_hf.tasks.setting import Setting
+from pencil_hf.tasks.vocabulary import surviving
+
+
+@pytest.fixture(scope="module")
+def stock():
+    folder = bundled_model("qbf")
+    return AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+
+
+@pytest.fixture
+def rows():
+    """Problems on which the bundled model writes the reference trace."""
+    setting = Setting("qbf")
+    formulas = [setting.problems.paper_problem(Random(seed), 3 + seed % 2) for seed in range(4)]
+    texts = [(f.size, " ".join(setting.prompt(f)[1:]), " ".join(setting.completion(f)[:-1])) for f in formulas]
+    return [dict(zip(("size", "prompt", "completion"), text, strict=True)) for text in texts]
 
 
 def test_wilson_intervals_match_the_textbook():
@@ -13,20 +32,40 @@ def test_wilson_intervals_match_the_textbook():
     assert wilson_interval(50, 100) == pytest.approx((0.404, 0.596), abs=1e-3)
 
 
-def test_a_slip_is_located_and_lowers_the_trace_rate():
-    setting = Setting("sat")
-    formula = setting.problems.paper_problem(Random(0), 3)
-    words = setting.completion(formula)
-    expected, words[5] = words[5], "conflict"
-    outcome = judge(setting, formula, Run([0] * 10, None, formula.value(), "end", len(words), 0), words)
-    assert outcome.right
-    assert outcome.trace_rate == 1 - 1 / (10 + len(words))
-    assert outcome.first_wrong_step == {
-        "token": 5,
-        "after": " ".join(words[:5]),
-        "expected": expected,
-        "got": "conflict",
-    }
+def test_any_model_is_scored_on_a_data_set(stock, rows):
+    result = evaluate(*stock, Dataset.from_list(rows))
+    assert (result["accuracy"], result["trace_rate"], result["slips"]) == (1, 1, [])
+    assert {size: cell["problems"] for size, cell in result["by_size"].items()} == {3: 2, 4: 2}
+
+
+def test_an_answer_or_a_check_goes_before_the_completion(stock, rows):
+    answers = [" ".join(surviving(row["completion"].split())) for row in rows]
+    bare = [{"prompt": row["prompt"], "answer": answer} for row, answer in zip(rows, answers, strict=True)]
+    assert (result := evaluate(*stock, bare))["accuracy"] == 1
+    assert result["trace_rate"] is None
+    assert evaluate(*stock, [rows[0] | {"answer": "x1"}, rows[1]])["accuracy"] == 0.5
+    seen = []
+    assert evaluate(*stock, rows, check=lambda row, answer: seen.append(answer))["accuracy"] == 0
+    assert sorted(seen) == sorted(answers)
+    with pytest.raises(ValueError, match="Row 1: it needs a 'completion' or an 'answer'"):
+        evaluate(*stock, [rows[0], {"prompt": rows[1]["prompt"]}])
+
+
+def test_a_slip_has_its_live_context_and_lowers_the_trace_rate(stock, rows):
+    prompt, words = rows[0]["prompt"].split(), rows[0]["completion"].split()
+    at = next(i for i in range(words.index("[RETURN]") + 1, len(words)) if not words[i].startswith("["))
+    came, words[at] = words[at], "conflict"
+    result = evaluate(*stock, [rows[0] | {"completion": " ".join(words), "answer": "x1"}] * 2)
+    assert result["trace_rate"] == 1 - 1 / (len(prompt) + len(words) + 2)
+    [slip] = result["slips"]
+    assert (slip["runs"], slip["wrong_runs"], slip["token"], slip["expected"], slip["got"]) == (
+        2,
+        2,
+        at,
+        "conflict",
+        came,
+    )
+    assert slip["context"].split()[1:] == surviving(prompt + words[:at]) != prompt + words[:at]
 
 
 def test_an_unfinished_run_is_wrong():
@@ -36,13 +75,10 @@ def test_an_unfinished_run_is_wrong():
 
 
 def test_a_run_is_judged_even_if_the_solvers_trace_is_too_long_to_write_out(monkeypatch):
-    monkeypatch.setattr("pencil_hf.tasks.setting.MAX_REFERENCE_TOKENS", 10)
-    setting = Setting("sat", "paper")
-    formula = setting.problems.paper_problem(Random(0), 5)
-    run, words = Run([0] * 10, None, formula.value(), "end", 0, 0), setting.completion(formula)
-    assert judge(setting, formula, run, words).trace_rate == 1
-    outcome = judge(setting, formula, run, words[:5])
-    assert (outcome.right, outcome.trace_rate, outcome.first_wrong_step) == (True, 0, None)
+    solver = Solver.load("sat")
+    monkeypatch.setattr(Setting, "reference", lambda *_: None)
+    result = evaluate(solver, [solver.setting.problems.paper_problem(Random(0), 5)])
+    assert (result["accuracy"], result["trace_rate"], result["first_wrong_step"]) == (1, 0, None)
 
 
 def test_no_problems_make_no_runs():

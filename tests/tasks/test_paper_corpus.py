@@ -9,8 +9,8 @@ from pencil_hf.core.rule import replay
 from pencil_hf.experiments.records import read_problems, read_traces
 from pencil_hf.tasks import TASKS, task_of_file
 from pencil_hf.tasks.formulas.formula import Formula
-from pencil_hf.tasks.setting import WORD_MARKERS, Setting
-from pencil_hf.tasks.vocabulary import END, END_OF_PROMPT, START, WORD
+from pencil_hf.tasks.setting import Setting
+from pencil_hf.tasks.vocabulary import END, END_OF_PROMPT, START, WORD, WORD_MARKERS
 
 
 def records(corpus, name):

@@ -14,8 +14,9 @@ from pencil_hf.experiments.problems import draw
 from pencil_hf.tasks import TASKS
 from pencil_hf.tasks.formulas.formula import Formula
 from pencil_hf.tasks.puzzle.puzzle import Clue
-from pencil_hf.tasks.setting import MODES, WORD_MARKERS, Setting
+from pencil_hf.tasks.setting import MODES, Setting
 from pencil_hf.tasks.task import TraceTooLongError
+from pencil_hf.tasks.vocabulary import WORD_MARKERS
 
 SETTINGS = [(task, style) for task in TASKS for style in ("stepwise", "paper")]
 
