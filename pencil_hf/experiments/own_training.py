@@ -161,7 +161,7 @@ def _tokenizer(sample: list[Row]) -> PreTrainedTokenizerBase:
         brought.append(_words(row) - known)
         known |= brought[-1]
     last = brought[len(brought) * 3 // 4 :]
-    if len(novel := list(filter(None, last))) > RARE * len(last):
+    if len(novel := list(filter(None, last))) > 1 + RARE * len(last):
         raise ValueError(
             f"after {len(sample) - len(last):,} problems, {len(novel) / len(last):.0%} still bring new words, such as "
             f"{min(novel[-1])!r:.40}. Words are split at spaces: put them between digits, and around punctuation"

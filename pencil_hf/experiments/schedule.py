@@ -46,8 +46,10 @@ class Schedule(TrainerCallback):
         control.should_training_stop |= state.global_step >= self.end
 
     def _plan(self, log: list[dict[str, Any]]) -> None:
+        if not self.recipe.until_learned or self.reason != "limit":
+            return
         best_loss, best_step = float("inf"), 0
-        for entry in log if self.recipe.until_learned else ():
+        for entry in log:
             if "eval_loss" not in entry or (step := entry["step"]) >= self.cooldown:
                 continue
             self.scale = max(FLOOR, min(1.0, sqrt(entry["eval_loss"] / NOISY)))

@@ -1,6 +1,7 @@
 """Runs a recipe through the stock `Trainer`."""
 
 import json
+import logging
 import os
 from collections.abc import Callable, Collection
 from dataclasses import replace
@@ -92,8 +93,7 @@ def fit(
     earlier_history = start_from(model, material.tokenizer, recipe.start_from) if recipe.start_from else []
     if checkpoint:  # a bundled model may have been trained further since the run began
         earlier_history = [entry for entry in earlier_history if entry["edition"] <= recipe.edition]
-        # Trainer's own loading skips the weights that are saved under another name, as GPT-NeoX's head is.
-        model.load_state_dict(type(model).from_pretrained(checkpoint).state_dict())
+        _restore(model, checkpoint)
     model.config.update(material.config)
     enable_pencil(model, material.tokenizer)
 
@@ -124,7 +124,10 @@ def fit(
         material.train_rows.shares = {kind: spot["share"] for kind, spot in spots.items()}
         if trainer.is_world_process_zero():
             write_whole(folder / WEAK_SPOTS_FILE, json.dumps(spots, indent=2) + "\n")
-    trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+    try:
+        trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+    finally:
+        logging.getLogger("transformers.trainer").removeFilter(_is_news)
     entries = history.entries(trainer.state)
     if not entries or entries[-1]["step"] < schedule.end:
         trainer.evaluate()
@@ -140,6 +143,16 @@ def fit(
         model.save_pretrained(folder)
         write_whole(folder / HISTORY_FILE, "".join(json.dumps(entry) + "\n" for entry in entries))
     return model
+
+
+def _restore(model: PreTrainedModel, checkpoint: Path) -> None:
+    """`Trainer` skips, with a warning, the weights that are saved under another name, as GPT-NeoX's head is."""
+    model.load_state_dict(type(model).from_pretrained(checkpoint).state_dict())
+    logging.getLogger("transformers.trainer").addFilter(_is_news)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    return not record.getMessage().endswith(("loaded: ['lm_head.weight'].", "loaded: ['embed_out.weight']."))
 
 
 class _OneDevice(TrainingArguments):

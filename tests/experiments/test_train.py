@@ -161,7 +161,7 @@ def test_a_file_that_the_recipe_would_mislabel_or_must_not_see_is_refused(writte
     recipe = replace(SAT, data=str(file))
     with pytest.raises(ValueError, match=cause):
         train(recipe, tmp_path / "run")
-    assert test or saved_material(recipe, written).fits_setting
+    assert test or saved_material(recipe, written).config
 
 
 def test_only_the_held_out_prompt_is_held_out(tmp_path):
