@@ -7,6 +7,8 @@ import pytest
 from sharing.stand_in import run, serving
 from transformers import AutoConfig
 
+from examples import long_thoughts
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
@@ -24,12 +26,36 @@ def test_own_task_then_share(tmp_path):
     assert b"| the prompt above |" in hub.files("me/walk")["README.md"]
 
 
-def test_lora(tmp_path):
+@pytest.fixture
+def smollm2():
     try:
         AutoConfig.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     except OSError:
         pytest.skip("SmolLM2 cannot be downloaded")
+
+
+def test_lora(tmp_path, smollm2):
     printed = run(EXAMPLES / "lora.py", "model", "1", "1", folder=tmp_path)
     assert re.search(r"(?s)before: \{'accuracy'.*after: \{'accuracy'", printed)
     assert "| 1 unseen lists |" in (tmp_path / "model/README.md").read_text()
     assert (tmp_path / "model/custom_generate/generate.py").exists()
+
+
+def test_long_thoughts_trains(tmp_path, smollm2):
+    printed = run(EXAMPLES / "long_thoughts.py", "adapter", "--tokens", "600", "--tests", folder=tmp_path)
+    assert "Converted 3 rows" in printed and "train_loss" in printed
+    assert (tmp_path / "adapter/adapter_model.safetensors").stat().st_size < 8e6
+
+
+def test_the_long_thoughts_adapter_solves_a_short_problem(smollm2):
+    model, tokenizer = long_thoughts.load(EXAMPLES.parent / "models/long-thoughts")
+    scores = long_thoughts.evaluate(model, tokenizer, long_thoughts.problems(range(10, 11), 1))
+    assert scores["right"] == "1 of 1" and int(scores["peak context"]) <= 200 < int(scores["tokens written, mean"])
+
+
+def test_no_long_thought_passes_through_a_code_that_was_trained_on():
+    def codes(rows):
+        return {code for row in rows for code in re.findall(r"\d{5}", row["completion"])}
+
+    tests = [row for test in long_thoughts.TESTS.values() for row in long_thoughts.problems(*test)]
+    assert len(codes(tests)) > 5000 and codes(tests).isdisjoint(codes(long_thoughts.lessons(641)))
