@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
+from hashlib import blake2b
 from os import PathLike
 from pathlib import Path
 from random import Random
@@ -15,7 +16,6 @@ from typing import Any
 
 from ..core.markers import RETURN
 from .setting import MODES, choose
-from .task import share_of
 from .vocabulary import END, surviving, tokens_in
 
 Row = Mapping[str, Any]
@@ -116,7 +116,9 @@ def fingerprint(row: Row) -> str:
 
 def split_of(row: Row) -> str:
     """Validation decides when training stops, so its problems are not test problems."""
-    return {0: "test", 1: "validation"}.get(share_of(fingerprint(row)), "train")
+    # A checksum would not do: it is linear, so all the bit strings in one share would have some parity in common.
+    share = blake2b(fingerprint(row).encode()).digest()[0] % 16
+    return {0: "test", 1: "validation"}.get(share, "train")
 
 
 def in_mode(row: Row, mode: str) -> Row:

@@ -19,12 +19,8 @@ class TraceTooLongError(ValueError):
     """A small problem can take a search of billions of tokens."""
 
 
-def share_of(fingerprint: str) -> int:
-    return zlib.crc32(fingerprint.encode()) % SHARES
-
-
 def is_test(fingerprint: str) -> bool:
-    return share_of(fingerprint) == 0
+    return zlib.crc32(fingerprint.encode()) % SHARES == 0
 
 
 def check_length(words: Sequence[str], limit: float) -> None:
