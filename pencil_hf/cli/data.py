@@ -35,8 +35,9 @@ def data(
     from rich.progress import Progress
 
     from ..experiments.data import DataSet, Examples, OwnExamples, write_examples
-    from ..tasks.own import OwnTask, is_task_file
+    from ..tasks.own import OwnTask
     from ..tasks.setting import Setting
+    from ..tasks.task_file import is_task_file
 
     examples: DataSet
     if is_task_file(task):

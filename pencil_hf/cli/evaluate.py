@@ -69,6 +69,8 @@ def evaluate(
         name, loaded, tokenizer = solver.setting.task, solver.model, solver.tokenizer
         groups = problems_by_size(solver.setting, problems, chosen, count, varied, seed)
         exams = ((size, exam_of_problems(solver, group, budget)) for size, group in groups.items())
+    if report:
+        report.mkdir(parents=True, exist_ok=True)  # an error comes before the work
     remote = context.with_resource(remote_engine(loaded, tokenizer, engines, engine_api_key)) if engines else None
 
     state, taken, judged = PartialState(cpu=loaded.device.type == "cpu"), {}, []

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from ..experiments.recipes import RECIPES, Recipe
-from ..tasks.own import is_task_file
+from ..tasks.task_file import is_task_file
 from .options import AsJson, Device, Edition, hide_loading_bars, parse_sizes, printable
 
 Count = Annotated[int | None, typer.Option(min=1)]
@@ -30,6 +30,7 @@ def train(
     steps: Count = None,
     rows: Annotated[int | None, typer.Option(min=1, help="Rows in a step, on each device.")] = None,
     architecture: Annotated[str | None, typer.Option(help="neox, gpt2 or rotary.")] = None,
+    stretch: Annotated[float | None, typer.Option(min=1, help="How far steps stretch rotary positions.")] = None,
     layers: Count = None,
     width: Count = None,
     context: Count = None,
@@ -58,6 +59,7 @@ def train(
     given: dict[str, Any] = {
         **{"mode": mode, "steps": steps, "rows": rows, "layers": layers, "width": width, "context": context},
         **{"learning_rate": learning_rate, "seed": seed, "start_from": start_from, "architecture": architecture},
+        "stretch": stretch,
         **({} if is_own else {"data": data, "search": search, "edition": edition}),
     }
     changes = {name: value for name, value in given.items() if value is not None}

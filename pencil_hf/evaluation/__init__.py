@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..solving import Solver
-from .cases import Check, exam_of_problems, exam_of_rows
+from ..tasks.own import Check
+from .cases import exam_of_problems, exam_of_rows
 from .scoring import outcomes, summarize_by_size
 
 
@@ -27,7 +28,8 @@ def evaluate(
         rows: As `tokenize_traces` takes them. The right answer is a row's `"answer"`, or else what survives of its
             `"completion"`; of a chat, the last turn. Rows that have a `"size"` are also summed up in `"by_size"`.
         check: `check(row, answer)` says whether the text that survives is right, where several answers are.
-        budget: The most tokens for one row. By default four times its completion, and at least 4,096.
+        budget: The most tokens for one row. By default four times its completion and at least 4,096; without
+            a completion, two million.
     """
     if isinstance(model, Solver):
         exam = exam_of_problems(model, tokenizer, budget)

@@ -1,7 +1,6 @@
 """Puts rows of text, and the problems of the built-in tasks, into the one form that is scored."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
-from functools import partial
 from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
@@ -12,11 +11,12 @@ from ..core.sequence import SamplingParams, Sequence
 from ..engine.engine import Engine
 from ..hf.enable import enable_pencil
 from ..solving import Solver
+from ..tasks.own import PLAIN_RETURN, Check, Row, trained_for
 from ..tasks.task import DEFAULT_BUDGET
 from ..traces.encoding import TraceEncoder
+from ..traces.messages import Message, from_json
 from ..traces.rows import naming_the_row, rows_of
 
-Check = Callable[[Mapping[str, Any], str], Any]
 LEAST_BUDGET = 4096
 
 
@@ -63,11 +63,12 @@ def exam_of_rows(
 ) -> Exam:
     if isinstance(rows, Mapping):
         raise ValueError(f"evaluate takes the rows of one split, but was given a dict of {', '.join(map(str, rows))}.")
-    encode = TraceEncoder(tokenizer)  # first, as it refuses a tokenizer that has never had markers
+    # First, as it refuses a tokenizer that has never had markers.
+    reader = RowReader(tokenizer, trained_for(model.config)[0])
     cases = []
     for index, row in enumerate(rows_of(rows)):
         with naming_the_row(index):
-            cases.append(case_of_row(row, encode, check, budget))
+            cases.append(reader.case(row, check, budget))
     return Exam(engine_for(model, tokenizer), tokenizer, cases)
 
 
@@ -77,35 +78,52 @@ def engine_for(model: Any, tokenizer: PreTrainedTokenizerBase) -> Engine:
     return Engine(model)
 
 
-def case_of_row(row: Mapping[str, Any], encode: TraceEncoder, check: Check | None, budget: int | None) -> Case:
-    has_trace = row.get("completion") is not None or row.get("messages") is not None
-    if not (has_trace or check or row.get("answer") is not None):
-        raise ValueError("it needs a 'completion' or an 'answer', unless there is a check")
-    # A template may refuse an empty reply, and only the prompt of this one is used.
-    filler = "" if isinstance(row.get("prompt"), str) else "?"
-    *_, (prompt, trace) = encode(row if has_trace else {**row, "completion": filler})
-    answer_in = partial(_answer_in, encode.tokenizer)
-    if check is None and row.get("answer") is not None:
-        due = answer_in([*encode.text.continuation(str(row["answer"])), trace[-1]])
-    else:
-        due = answer_in(_survivors(prompt, trace, encode))
-    return Case(
-        prompt,
-        row["size"] if isinstance(row.get("size"), int) else None,
-        budget or max(LEAST_BUDGET, 4 * len(trace)),
-        reference=(lambda _: trace) if has_trace else None,
-        is_right=lambda run: bool(check(row, answer_in(run.survivors))) if check else answer_in(run.survivors) == due,
-    )
+class RowReader:
+    """Reads the question and the right answer off a row, and a model's answer off its run."""
 
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, mode: str) -> None:
+        self.encode, self.mode = TraceEncoder(tokenizer), mode
+        self.plain_return = tokenizer.get_vocab().get(PLAIN_RETURN) if mode == "cot" else None
 
-def _survivors(prompt: list[int], trace: list[int], encode: TraceEncoder) -> list[int]:
-    """As the engine would leave them, even where the trace closes a call that the prompt opened."""
-    run = Sequence(prompt, encode.markers, SamplingParams(max_new_tokens=len(trace)))
-    for token in trace:
-        run.append(token)
-    return run.survivors
+    def case(self, row: Row, check: Check | None, budget: int | None) -> Case:
+        prompt, trace, has_trace = self._last_turn(row)
+        if not (has_trace or check or row.get("answer") is not None):
+            raise ValueError("it needs a 'completion' or an 'answer', unless there is a check")
+        due = None
+        if check is None:
+            stated = row.get("answer") is not None
+            due = (
+                self._text(self.encode.text.continuation(str(row["answer"]))) if stated else self.answer(prompt, trace)
+            )
 
+        def is_right(run: Sequence) -> bool:
+            erased = self.plain_return is None
+            answer = self._text(run.survivors[:-1]) if erased else self.answer(prompt, run.survivors)
+            return bool(check(row, answer)) if check else answer == due
 
-def _answer_in(tokenizer: PreTrainedTokenizerBase, survivors: list[int]) -> str:
-    """The text before the end token."""
-    return tokenizer.decode(survivors[:-1]).strip()
+        size = row["size"] if isinstance(row.get("size"), int) else None
+        budget = budget or (max(LEAST_BUDGET, 4 * len(trace)) if has_trace else DEFAULT_BUDGET)
+        return Case(prompt, size, budget, (lambda _: trace) if has_trace else None, is_right)
+
+    def answer(self, prompt: list[int], trace: list[int]) -> str:
+        """What the rule would leave of a finished trace, even one that closes its prompt's call or never erases."""
+        markers = self.encode.markers
+        run = Sequence(prompt, markers, SamplingParams(max_new_tokens=len(trace)))
+        for token in trace[:-1]:
+            run.append(markers.ret if token == self.plain_return else token)
+        return self._text(run.survivors)
+
+    def _text(self, tokens: list[int]) -> str:
+        return self.encode.tokenizer.decode(tokens).strip()
+
+    def _last_turn(self, row: Row) -> tuple[list[int], list[int], bool]:
+        if not isinstance(row, Mapping) or (row.get("prompt") is None and not row.get("messages")):
+            raise ValueError(f"it must be a dict with a 'prompt' or 'messages', not {row!r:.80}")
+        has_trace = row.get("completion") is not None
+        if not has_trace and (messages := from_json(row.get("messages"), "messages")):
+            has_trace = Message.read(messages[-1]).role == "assistant"
+            row = row if has_trace else {**row, "prompt": messages}
+        # A template may refuse an empty reply, and only the prompt of this one is used.
+        filler = "" if isinstance(row.get("prompt"), str) else "?"
+        *_, (prompt, trace) = self.encode(row if has_trace else {**row, "completion": filler})
+        return prompt, trace, has_trace

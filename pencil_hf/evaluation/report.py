@@ -14,7 +14,6 @@ SHOWN_AFTER = 2000  # tokens past a slip, where a lost model may run on for mill
 
 def write_report(folder: Path, exams: Mapping[int, Exam], result: dict[str, Any]) -> list[Path]:
     """Replaces an earlier report in `folder`, and returns the pages, the commonest slip first."""
-    folder.mkdir(parents=True, exist_ok=True)
     _plot(result["by_size"], folder / PLOT)
     paths = [folder / f"slip-{number}.html" for number in range(1, SLIPS + 1)]
     for path in paths:

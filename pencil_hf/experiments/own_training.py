@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
-from os import PathLike
+from os import PathLike, fspath
 from pathlib import Path
 from random import Random
 from statistics import fmean
@@ -13,10 +13,14 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from ..evaluation.cases import RowReader
+from ..evaluation.own import TOO_FEW, check_judge
 from ..solving import choose_device
-from ..tasks.own import CONFIG_KEY, Example, OwnTask, Row, in_mode, size_range, split_of
+from ..tasks.own import CONFIG_KEY, Check, Example, OwnTask, Row, in_mode, size_range, split_of
 from ..tasks.vocabulary import tokens_in, word_tokenizer
+from ..traces.contexts import check_turns
 from ..traces.dry_run import DryRun, dry_run
+from ..traces.text import TextEncoder
 from .card import MODES, Subject
 from .recipes import Recipe
 from .rows import Material, WindowedRows, digest_of
@@ -48,6 +52,7 @@ def train_task(
     *,
     sizes: range | int | None = None,
     mode: str = "pencil",
+    check: Check | None = None,
     resume: bool = False,
     workers: int | None = None,
     device: str | torch.device | None = None,
@@ -62,20 +67,24 @@ def train_task(
         output: A new folder, for the model, its tokenizer, its history and its last checkpoints.
         sizes: By default the file's `SIZES`, or else 1 to 5.
         mode: `"cot"` erases nothing, and `"answer"` has no trace.
+        check: `check(row, answer)`, in place of the file's.
         on_plan: Called before training, with the settings and the `dry_run` from which they were inferred.
         on_evaluation: Called with each new entry of the history.
         settings: In place of the inferred ones: `steps` (the limit), `rows`, `layers`, `width`, `context`,
-            `learning_rate`, `seed`, `start_from` or `architecture`.
+            `learning_rate`, `seed`, `start_from`, `architecture` or `stretch`.
     """
     if unknown := settings.keys() - set(SETTINGS):
         raise TypeError(f"train_task has no setting {min(unknown)!r}; choose from {', '.join(SETTINGS)}")
-    own, folder, device = OwnTask.load(task), Path(output), choose_device(device)
+    own, folder, device = OwnTask.load(task, check), Path(output), choose_device(device)
     sizes = own.sizes if sizes is None else size_range(sizes)
     own.check_repeatable(sizes)
     sample = _take(_in_turn(own, sizes, mode), *VOCABULARY_SAMPLE)
     tokenizer = _tokenizer(sample)
     survey = _survey(own, _take(iter(sample), *CHECKED_SAMPLE), tokenizer)
+    check_judge(own, sizes, RowReader(tokenizer, mode))
 
+    if settings.get("start_from") is not None:
+        settings["start_from"] = fspath(settings["start_from"])
     recipe = replace(_inferred(own.name, sizes, mode, survey), **settings)
     if max(survey.peak_context) > recipe.context:
         raise ValueError(f"the context is {recipe.context:,}, but some problems need {max(survey.peak_context):,}")
@@ -84,12 +93,12 @@ def train_task(
     rows = OwnRows(recipe, own, tokenizer)
     validation = _take(rows.validation(), *VALIDATION_SAMPLE)
     if not validation:
-        raise ValueError("the task has too few different prompts to hold any out: vary their names, order or values")
+        raise ValueError(TOO_FEW)
     options = {"sizes": f"{sizes[0]}-{sizes[-1]}", **({"mode": mode} if mode != "pencil" else {}), **settings}
     material = Material(
         tokenizer,
         rows,
-        [rows.window(Random(index), *rows.encode(row)) for index, row in enumerate(validation)],
+        list(filter(None, (rows.window(Random(index), *rows.encode(row)) for index, row in enumerate(validation)))),
         digest_of(row[column] for row in sample for column in ("prompt", "completion")),
         _command(own, options),
         {CONFIG_KEY: {"mode": mode, "sizes": [sizes[0], sizes[-1]]}},
@@ -112,10 +121,19 @@ class OwnRows(WindowedRows):
     task: OwnTask
     tokenizer: PreTrainedTokenizerBase
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.text = TextEncoder(self.tokenizer)
+
     def example(self, rng: Random, progress: float) -> tuple[list[int], list[int]] | None:
         row = self.task.row(rng, self._size(rng, progress, self.recipe.min_size))
         if split_of(row) == "train" and self._has_words(row := in_mode(row, self.recipe.mode)):
-            return self.encode(row)
+            example = self.encode(row)
+            try:
+                check_turns([example], self.text)
+            except ValueError as error:
+                raise ValueError(f"the trace for {row['prompt']!r:.200} cannot be learned: {error}") from None
+            return example
         return None
 
     def validation(self) -> Iterator[Row]:
@@ -125,7 +143,7 @@ class OwnRows(WindowedRows):
             yield from filter(self._has_words, (in_mode(row, self.recipe.mode) for row in rows))
 
     def encode(self, row: Row) -> tuple[list[int], list[int]]:
-        """As the tokenizer would, which takes five times as long."""
+        """As the tokenizer would, but without its overhead for each row."""
         prompt, trace = ([self.ids[word] for word in tokens_in(row[column])] for column in ("prompt", "completion"))
         end = self.tokenizer.eos_token_id
         return [self.tokenizer.bos_token_id, *prompt], trace if trace[-1:] == [end] else [*trace, end]

@@ -76,7 +76,7 @@ class WindowedRows(torch.utils.data.Dataset):
             for window in cuts:
                 windows.append(window)
         except ValueError:
-            windows.pop()
+            del windows[-1:]
         return rng.choice(windows) if windows else None
 
 

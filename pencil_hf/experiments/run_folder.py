@@ -56,12 +56,16 @@ def resume_point(recipe: Recipe, folder: Path, resume: bool) -> tuple[Recipe, Pa
     if fields := next(filter(None, (_read_json(place / RECIPE_FILE) for place in (folder, *checkpoints))), None):
         fields = {"search": 0, "edition": 1, "until_learned": False, "stretch": 1.0, **fields}
         recipe = replace(recipe, edition=fields["edition"])
-        is_same = fields == asdict(recipe)
+        for name, value in asdict(recipe).items():
+            if fields.get(name) != value:
+                raise ValueError(
+                    f"{folder} does not hold a run of this recipe: it has {name} {fields.get(name)}, not {value}. "
+                    "To go on from a finished run with other settings, give it to --start-from"
+                )
     else:
         recipe = replace(recipe, edition=_setting(checkpoint).get("edition", 1)) if checkpoint else recipe
-        is_same = _agrees_with_remains(recipe, folder, checkpoint)
-    if not is_same:
-        raise ValueError(f"{folder} does not hold a run of this recipe, so it cannot be resumed")
+        if not _agrees_with_remains(recipe, folder, checkpoint):
+            raise ValueError(f"{folder} does not hold a run of this recipe, so it cannot be resumed")
     return recipe, checkpoint
 
 

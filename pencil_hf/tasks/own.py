@@ -1,25 +1,24 @@
 """A user's own task: a function `example(rng, size)`, or the file that defines it."""
 
-import random
+import os
+import subprocess
 import sys
-import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from hashlib import blake2b
-from os import PathLike
 from pathlib import Path
 from random import Random
-from types import ModuleType
 from typing import Any
 
 from ..core.markers import RETURN
 from .setting import MODES, choose
-from .vocabulary import END, surviving, tokens_in
+from .task_file import blaming, import_file, seeded_random
+from .vocabulary import surviving, tokens_in
 
 Row = Mapping[str, Any]
 Example = Callable[[Random, int], Row]
+Check = Callable[[Row, str], Any]
 CONFIG_KEY = "pencil_own_task"  # holds the mode and the sizes, and never a file to run
 DEFAULT_SIZES = range(1, 6)
 # Chain of thought writes this in the place of [RETURN], so nothing is erased. A user's own words may include "return".
@@ -39,36 +38,27 @@ class OwnTask:
 
     name: str
     example: Example
-    check: Callable[[Row, str], Any] | None = None
+    check: Check | None = None
     sizes: range = DEFAULT_SIZES
     path: Path | None = None
 
     @classmethod
-    def load(cls, source: "str | PathLike[str] | Example | OwnTask") -> "OwnTask":
-        """Takes `example` itself, or runs a file as Python imports one, with its folder on the path."""
-        if isinstance(source, OwnTask):
-            return source
+    def load(cls, source: str | os.PathLike[str] | Example, check: Check | None = None) -> "OwnTask":
+        """Takes `example` itself, or the file that defines it."""
         if callable(source):
-            return cls(getattr(source, "__name__", "task"), source)
-        path = Path(source).resolve()
-        code = path.read_bytes()
-        module = sys.modules["pencil_task"] = ModuleType("pencil_task")
-        module.__file__ = str(path)
-        if str(path.parent) not in sys.path:
-            sys.path.append(str(path.parent))
-        with _blaming(path, "running it"):
-            exec(compile(code, path, "exec", dont_inherit=True), vars(module))
+            return cls(getattr(source, "__name__", "task"), source, check)
+        module = import_file(path := Path(source).resolve())
         if not callable(example := getattr(module, "example", None)):
             raise ValueError(f"{path.name} must define example(rng, size), which returns a row")
         sizes = size_range(getattr(module, "SIZES", DEFAULT_SIZES), f"SIZES in {path.name}")
-        return cls(path.stem, example, getattr(module, "check", None), sizes, path)
+        return cls(path.stem, example, check or getattr(module, "check", None), sizes, path)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker process runs the file again, as its functions belong to no module that could be imported."""
         return (_loaded, (self.path,)) if self.path else (OwnTask, (self.name, self.example, self.check, self.sizes))
 
     def row(self, rng: Random, size: int) -> Row:
-        with _blaming(self.path, f"example(rng, {size})"), _seeded_module(rng):
+        with blaming(self.path, f"example(rng, {size})"), seeded_random(rng.getrandbits(64)):
             row = self.example(rng, size)
         if not isinstance(row, Mapping) or not all(isinstance(row.get(key), str) for key in ("prompt", "completion")):
             raise ValueError(
@@ -77,12 +67,16 @@ class OwnTask:
             )
         return {**row, "size": size}
 
+    def digest(self, sizes: range) -> str:
+        rows = (self.row(Random(f"{seed} {size}"), size) for size in sizes for seed in range(3))
+        return blake2b(ascii([(row["prompt"], row["completion"]) for row in rows]).encode()).hexdigest()
+
     def check_repeatable(self, sizes: range) -> None:
-        """Seeds and exact resuming depend on it."""
-        for size in sizes:
-            first, second = (self.row(Random(size), size) for _ in range(2))
-            if (first["prompt"], first["completion"]) != (second["prompt"], second["completion"]):
-                raise ValueError(f"example(rng, {size}) gave two rows for one seed: take all that is random from rng")
+        """Resuming, workers and evaluation need one task in all processes, each of which orders sets its own way."""
+        if self.digest(sizes) != (_digest_in_another_process(self.path, sizes) if self.path else self.digest(sizes)):
+            raise ValueError(
+                f"{self.name} gave two rows for one seed: take all that is random from rng, and loop over sorted sets"
+            )
 
     def rows(self, rng: Random, size: int, split: str) -> Iterator[Row]:
         """Different problems of `"train"`, `"validation"` or `"test"`, until the size seems to have no more."""
@@ -96,18 +90,6 @@ class OwnTask:
 
     def test_rows(self, size: int, seed: int = 0) -> Iterator[Row]:
         return self.rows(Random(f"test {seed} {size}"), size, "test")
-
-    def is_right(self, row: Row, answer: str) -> bool:
-        """Judges the text that survives a run in any mode. `row` is as `example` gave it."""
-        words = _answer(answer.replace(PLAIN_RETURN, RETURN))
-        if self.check:
-            with _blaming(self.path, "check(row, answer)"):
-                return bool(self.check(row, " ".join(words)))
-        return words == _answer(row["completion"] if row.get("answer") is None else str(row["answer"]))
-
-
-def _answer(trace: str) -> list[str]:
-    return tokens_in(" ".join(surviving(tokens_in(trace))).removesuffix(END).strip())
 
 
 def fingerprint(row: Row) -> str:
@@ -126,7 +108,11 @@ def in_mode(row: Row, mode: str) -> Row:
     choose("mode", mode, MODES)
     if mode == "cot":
         return {**row, "completion": row["completion"].replace(RETURN, f" {PLAIN_RETURN} ")}
-    return {**row, "completion": " ".join(surviving(tokens_in(row["completion"])))} if mode == "answer" else row
+    if mode == "answer":
+        if RETURN in (answer := surviving(tokens_in(row["completion"]))):
+            raise ValueError("the mode 'answer' needs traces that close only their own calls")
+        return {**row, "completion": " ".join(answer)}
+    return row
 
 
 def trained_for(config: Any) -> tuple[str, range | None]:
@@ -142,34 +128,15 @@ def size_range(sizes: Any, name: str = "sizes") -> range:
     return sizes
 
 
-def is_task_file(name: str | Path) -> bool:
-    return Path(name).suffix.lower() == ".py"
-
-
 @cache
 def _loaded(path: Path) -> OwnTask:
     return OwnTask.load(path)
 
 
-@contextmanager
-def _seeded_module(rng: Random) -> Iterator[None]:
-    """Makes a task that draws from the `random` module repeatable too."""
-    state = random.getstate()
-    random.seed(rng.getrandbits(64))
-    try:
-        yield
-    finally:
-        random.setstate(state)
-
-
-@contextmanager
-def _blaming(path: Path | None, action: str) -> Iterator[None]:
-    """Gives an error in a task file its line, because the command prints no traceback."""
-    try:
-        yield
-    except Exception as error:
-        if path is None:
-            raise
-        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
-        place = f"{path.name}, line {lines[-1]}" if lines else path.name
-        raise ValueError(f"{place}: {action} raised {type(error).__name__}: {error}") from error
+def _digest_in_another_process(path: Path, sizes: range) -> str:
+    script = f"import sys, {__name__} as own; print('', own.OwnTask.load(sys.argv[1]).digest({sizes}))"
+    settings = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONHASHSEED": "random"}
+    other = subprocess.run([sys.executable, "-c", script, path], env=settings, capture_output=True, text=True)
+    if other.returncode:
+        raise ValueError(f"{path.name} fails in a second process: {other.stderr.strip()[-500:]}")
+    return other.stdout.split()[-1]

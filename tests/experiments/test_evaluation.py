@@ -2,9 +2,11 @@ from random import Random
 
 import pytest
 from datasets import Dataset
+from tiny_text import chat_tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from pencil_hf import bundled_model, evaluate
+from pencil_hf import bundled_model, chat_prompt_ids, evaluate
+from pencil_hf.evaluation.cases import RowReader
 from pencil_hf.evaluation.scoring import wilson_interval
 from pencil_hf.experiments.problems import problems_by_size
 from pencil_hf.solving import Solver
@@ -89,3 +91,12 @@ def test_fresh_test_problems_are_all_different():
     setting = Setting("puzzle")
     [puzzles] = problems_by_size(setting, None, range(5, 6), 20, varied=True).values()
     assert len({puzzle.fingerprint() for puzzle in puzzles}) == 20
+
+
+def test_a_chat_that_ends_with_a_question_is_all_prompt():
+    tokenizer, texts = chat_tokenizer("qwen2_5", "<|im_end|>"), ["1+1?", "2", "3+4?"]
+    messages = [
+        {"role": role, "content": text} for role, text in zip(["user", "assistant", "user"], texts, strict=True)
+    ]
+    case = RowReader(tokenizer, "pencil").case({"messages": messages, "answer": 7}, None, None)
+    assert (case.prompt, case.reference, case.budget) == (chat_prompt_ids(tokenizer, messages), None, 2_000_000)

@@ -11,12 +11,12 @@ import torch
 from transformers import AutoTokenizer
 from typer.testing import CliRunner
 
-from pencil_hf import dry_run, evaluate_task, train_task, word_tokenizer
+from pencil_hf import dry_run, evaluate, evaluate_task, train_task, word_tokenizer
 from pencil_hf.cli import app
 from pencil_hf.experiments import own_training, schedule
 from pencil_hf.experiments.history import read_history
 from pencil_hf.experiments.recipes import Recipe
-from pencil_hf.tasks.own import OwnTask, fingerprint, in_mode
+from pencil_hf.tasks.own import OwnTask, fingerprint, in_mode, split_of
 from pencil_hf.traces.encoding import TraceEncoder
 
 EXAMPLES = sorted((Path(__file__).parents[2] / "examples" / "tasks").glob("*.py"))
@@ -125,11 +125,42 @@ def test_eval_says_why_and_opens_a_slip(run, task, tmp_path, monkeypatch):
 def test_a_check_in_the_file_judges_the_answer(run, tmp_path):
     checked = FIRST.replace("word[0]", "word[1]") + "def check(row, answer):\n    return answer in row['prompt']"
     assert evaluate_task(run, written(tmp_path, checked), count=5)["accuracy"] == 1
+    # The model's letters make this one raise.
+    checked = FIRST.replace("word[0]", "'?'") + "def check(row, answer):\n    return {'?': True}[answer]"
+    assert evaluate_task(run, written(tmp_path, checked), count=5)["accuracy"] == 0
+
+
+def test_held_out_bit_strings_have_nothing_in_common():
+    for ending in "=", "->", "":
+        rows = ({"prompt": f"{' '.join(f'{number:09b}')} {ending}"} for number in range(512))
+        test = [row["prompt"].split()[:9] for row in rows if split_of(row) == "test"]
+        assert all(set(column) == {"0", "1"} for column in zip(*test, strict=True))
+        assert {bits.count("1") % 2 for bits in test} == {0, 1}
+
+
+def test_each_task_has_its_own_helpers_and_keys(tmp_path, capsys):
+    text = "import random, mailcap\nprint(KEY := random.random())\nexample = lambda *_: mailcap.ROW | {'key': KEY}"
+    rows = []
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "mailcap.py").write_text(f"ROW = dict(prompt='{name}', completion='{name}')")
+        rows.append(OwnTask.load(written(tmp_path / name, text)).row(Random(0), 1))
+    assert [row["prompt"] for row in rows] == ["a", "b"]
+    assert rows[0]["key"] == rows[1]["key"]
+    assert not capsys.readouterr().out
+
+
+def test_a_rare_impossible_trace_stops_training(run):
+    task = OwnTask.load(lambda rng, size: {"prompt": rng.choice("abcdef"), "completion": "[CALL] a [SEP][RETURN] b"})
+    with pytest.raises(ValueError, match="a live context recurs"):
+        own_training.OwnRows(Recipe("task", 1), task, AutoTokenizer.from_pretrained(run))[0]
 
 
 @pytest.mark.parametrize(("mode", "tokens"), [("cot", 6), ("answer", 2)])
 def test_the_controls_erase_nothing(mode, tokens, task, tmp_path):
-    train_task(task, tmp_path, mode=mode, **TINY)
+    model = train_task(task, tmp_path, mode=mode, **TINY)
+    rows = [{"prompt": "b a c d ?", "answer": "b"}]
+    assert evaluate(model, AutoTokenizer.from_pretrained(tmp_path), rows, budget=20)["accuracy"] == 1
     result = evaluate_task(tmp_path, task, sizes=2, count=10)
     assert (result["accuracy"], result["max_tokens"], result["peak_context"]) == (1, tokens, 6 + tokens)
 
@@ -173,6 +204,11 @@ def test_a_task_file_may_be_saved_as_python_allows(encoding, task, tmp_path):
         ("return row('same', 'a')", "too few different prompts"),
         ("return row(rng.randrange(20), '[CALL] a [SEP][RETURN] b')", "cannot be learned"),
         ("return row(rng.randrange(20), rng.choice('ab'))", "define check(row, answer)"),
+        ("return row(' '.join(set('abcdefghijklmnop')) + f' {rng.randrange(9)}', 'a')", "loop over sorted sets"),
+        ("return row(rng.randrange(9), '1 2') | {'answer': [1, 2]}", "leaves '1 2', but its 'answer' is '[1, 2]'"),
+        ("return row(rng.randrange(9), 'a')\ndef check(row, answer): assert answer == 'a'", "it gives None for 'a'"),
+        ("return row(rng.randrange(9), 'a')\ndef check(grid, cell): return True", "accepts nonsense"),
+        ("raise SystemExit", "raised SystemExit"),
     ],
 )
 def test_a_task_that_cannot_be_learned_is_refused_before_training(body, message, tmp_path):
@@ -189,7 +225,6 @@ def test_an_example_is_short_learnable_and_read_as_its_tokenizer_reads_it(file):
     sample = list(islice(own.test_rows(own.sizes[-1]), 10))
     report = dry_run(sample, word_tokenizer(sample))
     assert (len(sample), report.conflicts, report.hidden_state) == (10, {}, {})
-    assert all(own.is_right(row, in_mode(row, "cot")["completion"]) for row in sample)
     for mode in "pencil", "cot", "answer":
         tokenizer = word_tokenizer(rows := [in_mode(row, mode) for row in sample])
         encode = own_training.OwnRows(replace(Recipe("task", 1), mode=mode), own, tokenizer).encode

@@ -128,7 +128,7 @@ def test_the_papers_architecture_trains_on_a_file_in_other_words(tmp_path):
     (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, lines)))
     recipe = replace(RECIPES["paper-sat"], **{**TINY, "width": 48, "steps": 1}, data=str(tmp_path / "data.jsonl"))
     assert train(recipe, tmp_path / "run").config.model_type == "gpt_neox"
-    with pytest.raises(ValueError, match="names no task"):
+    with pytest.raises(ValueError, match="names no built-in task"):
         Solver.load(tmp_path / "run")
 
 
