@@ -39,7 +39,7 @@ class VotingProposer:
     def __init__(self, runner: Any) -> None:
         self.runner = runner
         is_overhead = runner.device.type != "cpu" or runner.model.num_parameters() < TINY_MODEL
-        self.usual_costs = (128.0 if is_overhead else 32.0), 1.0
+        self.usual_costs = (128.0 if is_overhead else 32.0), 1.0, 0.0
         self.drafted = self.taken = 1.0  # recent averages for one sequence in one pass
         self.table = np.zeros(SLOTS, np.int64)  # `check << 36 | level << 32 | token`, by a pattern's hash
         self.weights = np.zeros((LEVELS + 2 * WEIGHT_SETS, 2 * (VOTERS + 1)), np.float32)
@@ -52,11 +52,11 @@ class VotingProposer:
         if sequence not in self.states:
             self.states[sequence] = np.array([0, 0, ADRIFT, next(self.salts)])
             self._advance(sequence, sequence.context[:-PROMPT_TOKENS], sequence.context[-PROMPT_TOKENS:], 0, 0.0)
-        # What a pass, and each sequence in it, costs beyond its tokens, counted in tokens.
-        of_pass, of_sequence = getattr(self.runner, "costs", self.usual_costs)
+        # What a pass, and each sequence in it, costs beyond its tokens, and the least that its tokens cost: all in tokens.
+        of_pass, of_sequence, least = getattr(self.runner, "costs", self.usual_costs)
         sequences = max(min(len(self.states), self.runner.max_batch_tokens / self.drafted), 1)
         # A token is worth drafting if its chance, times what a token now costs to generate, exceeds its own cost.
-        least_chance = self.taken / (of_pass / sequences + of_sequence + self.drafted)
+        least_chance = self.taken / (of_pass / sequences + of_sequence + max(least / sequences, self.drafted))
         limit, stop, ends = min(sequence.room, MAX_DRAFT), sequence.markers.ret, sequence.params.eos_token_ids
         length = _propose(self.table, self.weights, self.states[sequence], self.draft, limit, least_chance, stop)
         draft = self.draft[:length].tolist()

@@ -22,7 +22,7 @@ QUERIES, KEYS = 16, 32  # in a tile. Small, so that it fits the shared memory of
 class CudaRunner(PackedRunner):
     max_batch_tokens = 8192
     max_prefill_tokens = 4096
-    costs = 512.0, 1.0  # A pass is bound by launching kernels and reading weights, so drafts come almost free.
+    costs = 512.0, 1.0, 0.0  # A pass is bound by launching kernels and reading weights, so drafts come almost free.
 
     def attention(self, batch: Batch) -> Attend:
         return partial(self._attend, batch, {})

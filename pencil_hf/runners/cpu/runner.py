@@ -21,8 +21,8 @@ from .tracing import trace
 logger = logging.getLogger(__name__)
 
 SMALL_MODEL_BYTES = 8 << 20
-# Of a pass and of a sequence, in tokens. A large model reads a pass's first tokens while it waits for its weights.
-SMALL_COSTS, LARGE_COSTS, FORWARD_COSTS = (12.0, 4.0), (24.0, 0.5), (48.0, 1.0)
+# As the proposer reads them. A large model reads a pass's first tokens while it waits for its weights.
+SMALL_COSTS, LARGE_COSTS, FORWARD_COSTS = (12.0, 4.0, 0.0), (2.0, 0.0, 24.0), (48.0, 1.0, 0.0)
 # How far a program's logits may be from the model's own on the trial, relative to their size.
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.1}
 
