@@ -52,7 +52,7 @@ class VotingProposer:
         if sequence not in self.states:
             self.states[sequence] = np.array([0, 0, ADRIFT, next(self.salts)])
             self._advance(sequence, sequence.context[:-PROMPT_TOKENS], sequence.context[-PROMPT_TOKENS:], 0, 0.0)
-        # What a pass, and each sequence in it, costs beyond its tokens, and the least that its tokens cost: all in tokens.
+        # In tokens: what a pass and each sequence cost beyond their tokens, and the least that a pass's tokens cost.
         of_pass, of_sequence, least = getattr(self.runner, "costs", self.usual_costs)
         sequences = max(min(len(self.states), self.runner.max_batch_tokens / self.drafted), 1)
         # A token is worth drafting if its chance, times what a token now costs to generate, exceeds its own cost.
