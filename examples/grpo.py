@@ -7,22 +7,17 @@ in five with [RETURN]. GRPO then rewards right answers, and the more the shorter
 import argparse
 import itertools
 import random
+from statistics import fmean
 
 from datasets import Dataset
 from matplotlib.figure import Figure
-from transformers import PrinterCallback, Trainer, TrainingArguments, set_seed
+from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments, set_seed
 from trl import GRPOConfig
 
 import pencil_hf as pencil
 
-PLACES, CONTEXT = "abcdefgh", 192
+PLACES, CONTEXT, TEMPERATURE = "abcdefgh", 192, 0.7
 QUIET = {"save_strategy": "no", "disable_tqdm": True, "report_to": "none", "bf16": False}
-# The names under which the trainer logs them, on unseen problems.
-CURVES = {
-    "thoughts erased": "eval_completions/mean_reductions",
-    "mean peak context": "eval_completions/mean_peak_context",
-    "accuracy": "eval_rewards/unscaled",
-}
 
 
 def problem(digits):
@@ -58,37 +53,55 @@ def imitate(problems, tokenizer, seed):
     return model
 
 
+def score(model, tokenizer, rows):
+    """By `generate`, as the model will be used. Unlike a rollout, it never writes a [RETURN] that closes nothing."""
+    inputs = tokenizer([row["prompt"] for row in rows], return_tensors="pt").to(model.device)
+    sampling = {"do_sample": True, "temperature": TEMPERATURE, "top_k": 0}
+    output = model.generate(**inputs, **sampling, max_new_tokens=CONTEXT, return_dict_in_generate=True)
+    replies = tokenizer.batch_decode(output.contexts, skip_special_tokens=True)
+    return {
+        "thoughts erased": fmean(output.reductions),
+        "mean peak context": fmean(output.peak_context),
+        "accuracy": fmean(is_right(replies, [row["answer"] for row in rows], output.stop_reasons)),
+    }
+
+
 def reinforce(model, problems, unseen, tokenizer, seed, steps):
-    """Returns the scores on `unseen` before the first step, along the way and after the last."""
+    """Returns the scores on `unseen` before the first step, along the way and after the last, by step."""
     args = GRPOConfig(
         max_steps=steps,
         learning_rate=2e-4,
-        temperature=0.7,
+        temperature=TEMPERATURE,
         per_device_train_batch_size=32,
         max_completion_length=CONTEXT,
         scale_rewards="none",  # or a few tokens saved would weigh as much as a right answer
         gradient_checkpointing=False,
-        eval_strategy="steps",
-        eval_steps=max(steps // 5, 1),
-        eval_on_start=True,
-        num_generations_eval=1,
-        per_device_eval_batch_size=len(unseen),
         seed=seed,
         **QUIET,
     )
-    data = [Dataset.from_list(list(map(problem, each))) for each in (problems, unseen)]
+    scores = {}
+
+    class Scoring(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step % 10 == 0 or state.global_step == steps:
+                scores[state.global_step] = score(model, tokenizer, list(map(problem, unseen)))
+
+        on_train_begin = on_step_end
+
     reward = pencil.ShortContextReward(is_right, max_context=CONTEXT)
-    trainer = pencil.PencilGRPOTrainer(model, reward, args, *data, processing_class=tokenizer)
+    data = Dataset.from_list(list(map(problem, problems)))
+    trainer = pencil.PencilGRPOTrainer(model, reward, args, data, processing_class=tokenizer, callbacks=[Scoring()])
     trainer.remove_callback(PrinterCallback)
     trainer.train()
-    return [entry for entry in trainer.state.log_history if "eval_reward" in entry]
+    return scores
 
 
 def draw(runs, path):
     figure = Figure(figsize=(10, 3.2), layout="constrained")
-    for panel, (label, key) in zip(figure.subplots(1, len(CURVES)), CURVES.items(), strict=True):
+    labels = next(iter(runs.values()))[0]
+    for panel, label in zip(figure.subplots(1, len(labels)), labels, strict=True):
         for seed, scores in runs.items():
-            panel.plot([each["step"] for each in scores], [each[key] for each in scores], ".-", label=f"seed {seed}")
+            panel.plot(list(scores), [each[label] for each in scores.values()], ".-", label=f"seed {seed}")
         panel.set(xlabel="GRPO step", title=label, ylim=(0, 1.02 * panel.get_ylim()[1]))
         panel.grid(alpha=0.3)
         panel.spines[["top", "right"]].set_visible(False)
@@ -112,6 +125,6 @@ for seed in options.seeds:
     unseen, problems = problems[: options.unseen], problems[options.unseen :]
     model = imitate(problems[: options.demonstrations], tokenizer, seed)
     scores = runs[seed] = reinforce(model, problems, unseen, tokenizer, seed, options.steps)
-    changes = (f"{label} {scores[0][key]:.4g} -> {scores[-1][key]:.4g}" for label, key in CURVES.items())
+    changes = (f"{label} {before:.4g} -> {scores[options.steps][label]:.4g}" for label, before in scores[0].items())
     print(f"seed {seed}: {', '.join(changes)}", flush=True)
 draw(runs, options.image)
