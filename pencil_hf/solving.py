@@ -12,10 +12,11 @@ from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from .bundled import load_model
 from .core.architecture import context_limit
+from .core.rule import DEFAULT_BUDGET
 from .engine.engine import Engine
 from .hf.enable import enable_pencil
 from .tasks.setting import Setting
-from .tasks.task import DEFAULT_BUDGET, Task
+from .tasks.task import Task
 
 
 def choose_device(name: str | torch.device | None = None) -> torch.device:

@@ -25,7 +25,7 @@ CELLS: list[Any] = [
     _generation(TRAINED, "sat", 10, at_once=1, problems=8),
     _generation(TRAINED, "sat", 10, at_once=64, problems=64),
     GenerationCell("generate/SmolLM2/long/1", LLM, "", 0, at_once=1, problems=1),
-    GenerationCell("generate/SmolLM2/long/16", LLM, "", 0, at_once=16, problems=16, stretch=256),
+    GenerationCell("generate/SmolLM2/long/16", LLM, "", 0, at_once=16, problems=16),
     GenerationCell("generate/SmolLM2/short/1", LLM, "", 0, at_once=1, problems=4, stretch=70),
     _generation("10.6M", "sat", 4, at_once=1, problems=6),
     _generation("10.6M", "sat", 4, at_once=64, problems=64),

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import cache
+from os.path import commonprefix
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -23,6 +24,7 @@ from .timing import Timing, now, timed
 from .workloads import Job
 
 BATCH_TOKENS = 2048
+WORTH_COPYING = 16
 # The values to try for each setting, and the settings that matter most first.
 LADDERS: dict[str, Any] = {
     "draft": (0, 2, 3, 5, 8, 12, 16, 24),
@@ -101,7 +103,7 @@ class Decoder:
         active: list[Sequence] = []
         while waiting or active:
             while waiting and len(active) < settings.sequences:
-                self._read_prompt(len(active), waiting[0])
+                self._read_prompt(active, waiting[0])
                 active.append(waiting.popleft())
             drafts = [self.lookup.draft(row) if settings.draft else [] for row in active]
             logits = self.next_logits(active, drafts)
@@ -137,8 +139,14 @@ class Decoder:
         values = (ctypes.c_float * (sum(wanted) * self.vocabulary)).from_address(ctypes.addressof(logits.contents))
         return np.frombuffer(memoryview(values), np.float32).reshape(-1, self.vocabulary)
 
-    def _read_prompt(self, slot: int, row: Sequence) -> None:
-        start = now()
+    def _read_prompt(self, active: list[Sequence], row: Sequence) -> None:
+        """Into the next free place. What it shares with the row before is copied, as our engine does."""
+        start, slot = now(), len(active)
+        shared = len(commonprefix([active[-1].context[: active[-1].cached], row.context[:-1]])) if active else 0
+        if shared >= WORTH_COPYING:
+            llama_cpp.llama_memory_seq_cp(self.memory, slot - 1, slot, -1, -1)
+            llama_cpp.llama_memory_seq_rm(self.memory, slot, shared, -1)
+            row.cached = shared
         self._read_all_but_last(slot, row)
         llama_cpp.llama_synchronize(self.context)
         self.prompt_seconds += now() - start

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
-from ..tasks.task import DEFAULT_BUDGET
+from ..core.rule import DEFAULT_BUDGET
 from .options import AsJson, Budget, Device, hide_loading_bars, printable
 
 if TYPE_CHECKING:

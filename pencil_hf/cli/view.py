@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from ..core.rule import DEFAULT_BUDGET
 from ..tasks.own import OwnTask, Row, in_mode, trained_for
-from ..tasks.task import DEFAULT_BUDGET
 from ..tasks.task_file import is_task_file
 from .options import AsJson, Budget, Device, hide_loading_bars
 

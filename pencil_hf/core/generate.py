@@ -53,7 +53,7 @@ def generate(*args: Any, model: Any, decode: Decode = plain_decode, **kwargs: An
         output_trace (`bool`, *optional*, defaults to `False`):
             With `return_dict_in_generate=True`, also return every generated token, erased or not.
         kwargs:
-            The stock arguments. `max_new_tokens` counts erased tokens too, and defaults to a million.
+            The stock arguments. `max_new_tokens` counts erased tokens too, and defaults to two million.
 
     Returns:
         The prompt as given followed by the generated tokens that survive, or a `PencilOutput` with

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 Item = TypeVar("Item")
-DEFAULT_BUDGET = 1_000_000  # tokens of a run, erased ones included
+DEFAULT_BUDGET = 2_000_000  # tokens of a run, erased ones included
 
 
 class Markers(NamedTuple):

@@ -7,12 +7,12 @@ from transformers import PreTrainedTokenizerBase
 
 from ..core.architecture import unwrap
 from ..core.attach import is_attached
+from ..core.rule import DEFAULT_BUDGET
 from ..core.sequence import SamplingParams, Sequence
 from ..engine.engine import Engine
 from ..hf.enable import enable_pencil
 from ..solving import Solver
 from ..tasks.own import PLAIN_RETURN, Check, Row, trained_for
-from ..tasks.task import DEFAULT_BUDGET
 from ..traces.encoding import TraceEncoder
 from ..traces.messages import Message, from_json
 from ..traces.rows import naming_the_row, rows_of

@@ -16,9 +16,10 @@ from tempfile import TemporaryDirectory
 from threading import Thread
 from typing import Any
 
+from ..core.rule import DEFAULT_BUDGET
 from ..tasks.own import OwnTask, in_mode
 from ..tasks.setting import Setting
-from ..tasks.task import DEFAULT_BUDGET, TraceTooLongError
+from ..tasks.task import TraceTooLongError
 from .problems import draw
 
 # Other settings can give some of the same lines, so resuming compares more than the last.

@@ -6,8 +6,9 @@ from math import inf
 from typing import TYPE_CHECKING, Any
 
 from ..core.markers import CALL, RETURN
+from ..core.rule import DEFAULT_BUDGET
 from .editions import EDITION, EDITIONS
-from .task import DEFAULT_BUDGET, Style, Task, TraceTooLongError
+from .task import Style, Task, TraceTooLongError
 from .vocabulary import END, END_OF_PROMPT, START, surviving, word_tokenizer
 
 if TYPE_CHECKING:

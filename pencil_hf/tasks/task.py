@@ -10,7 +10,6 @@ from typing import Any, Generic, TypeVar
 from .files import read_text
 
 Problem = TypeVar("Problem")
-DEFAULT_BUDGET = 2_000_000  # tokens of thought for one problem
 DEFAULT_COUNT = 100  # test problems of each size
 SHARES = 16  # problems fall into so many by a hash, and the first share is kept for testing
 

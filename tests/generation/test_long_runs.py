@@ -28,7 +28,7 @@ def cycling_model(cycle):
 def test_a_million_tokens_run_in_flat_memory():
     # The answer is empty, so the model reads the prompt's [RETURN] again and starts over.
     engine, resident = Engine(cycling_model([CALL, *range(4, 32), SEP, RETURN])), []
-    sequence = engine.add_request([RETURN], min_new_tokens=10**6)
+    sequence = engine.add_request([RETURN], min_new_tokens=10**6, max_new_tokens=10**6)
     while engine.has_unfinished_requests():
         engine.step()
         if sequence.generated_tokens >= 100_000 * (len(resident) + 1):

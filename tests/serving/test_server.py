@@ -76,7 +76,7 @@ def content(response):
         (COMPLETIONS, {"prompt": "[RETURN]" * 100, "n": 100}, 400, "markers"),
         (COMPLETIONS, {"prompt": "[CALL][SEP][RETURN]"}, 400, "once reduced"),
         (COMPLETIONS, {"prompt": ["a", "b"], "n": 100}, 400, "128 choices"),
-        (COMPLETIONS, {"prompt": "a", "max_tokens": 1_000_001}, 400, "1,000,000"),
+        (COMPLETIONS, {"prompt": "a", "max_tokens": 2_000_001}, 400, "2,000,000"),
         (COMPLETIONS, {"prompt": "a", "max_tokens": 0}, 400, "max_tokens"),
         (COMPLETIONS, {"prompt": "a", "stop": ""}, 400, "stop"),
         (COMPLETIONS, {"prompt": "a", "logprobs": 0}, 400, "'logprobs' is not supported"),
