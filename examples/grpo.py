@@ -28,7 +28,7 @@ def problem(digits):
 def demonstration(digits):
     """Adding the 2 at place c to a total of 5 reads `[CALL] c 2 5 c 1 6 c 0 7 [SEP] c 7`."""
     trace, total = "", 0
-    erases = random.random() ** 4  # a fifth on average, but a few traces show what a tidy context looks like
+    erases = random.betavariate(0.1, 0.4)  # a fifth on average; enough traces are tidy to teach such contexts too
     for place, digit in zip(PLACES, digits, strict=True):
         counting = " ".join(f"{place} {digit - step} {(total + step) % 10}" for step in range(digit + 1))
         total = (total + digit) % 10
