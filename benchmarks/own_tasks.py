@@ -27,6 +27,7 @@ VARIANTS = {
     "expressions-unstretched": ("expressions", TASKS["expressions"], {"stretch": 1.0}),
     "expressions-gpt2": ("expressions", TASKS["expressions"], {"architecture": "gpt2"}),
     "expressions-gpt2-offsets": ("expressions", TASKS["expressions"], {"architecture": "gpt2"}),
+    "multiplication-gpt2-offsets": ("multiplication", TASKS["multiplication"], {"architecture": "gpt2"}),
     "expressions-before": ("expressions", OTHERS / "plain_brackets.py", {}),
     "multiplication-before": ("multiplication", OTHERS / "plain_digits.py", {}),
     "reachability-before": ("reachability", OTHERS / "shared_set.py", {}),
