@@ -88,7 +88,7 @@ def content(response):
         (CHAT, {**ASK, "tools": TOOLS, "tool_choice": "required"}, 400, "tool_choice"),
         (CHAT, {"messages": [{"content": "x"}]}, 400, "role"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "only text"),
-        (CHAT, {"messages": [{"role": "user", "tool_calls": 5}]}, 400, "malformed"),
+        (CHAT, {"messages": [{"role": "user", "content": "a", "tool_calls": 5}]}, 400, "malformed"),
         (CHAT, {"messages": [{"role": "assistant", "content": "[RETURN]" * 9000}]}, 400, "markers"),
         ("/v1/embeddings", {}, 404, "Not Found"),
     ],
