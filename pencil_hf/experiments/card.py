@@ -76,5 +76,8 @@ def command_for(recipe: Recipe, exclude: Iterable[Path] = ()) -> str:
     if options.pop("min_size", None) or "max_size" in options:
         options.pop("max_size", None)
         options["sizes"] = f"{recipe.min_size}-{recipe.max_size}"
-    pairs = [*options.items(), *(("exclude", Path(file).name) for file in exclude)]
-    return " ".join(["pencil train", name, *(f"--{key.replace('_', '-')} {value}" for key, value in pairs)])
+    return train_command(name, [*options.items(), *(("exclude", Path(file).name) for file in exclude)])
+
+
+def train_command(name: str, options: Iterable[tuple[str, Any]]) -> str:
+    return " ".join(["pencil train", name, *(f"--{key.replace('_', '-')} {value}" for key, value in options)])

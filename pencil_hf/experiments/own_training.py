@@ -21,7 +21,7 @@ from ..tasks.vocabulary import tokens_in, word_tokenizer
 from ..traces.contexts import check_turns
 from ..traces.dry_run import DryRun, dry_run
 from ..traces.text import TextEncoder
-from .card import MODES, Subject
+from .card import MODES, Subject, train_command
 from .recipes import Recipe
 from .rows import Material, WindowedRows, digest_of
 from .run_folder import resume_point
@@ -231,5 +231,4 @@ def _command(task: OwnTask, options: dict[str, Any]) -> str:
     """For the history and the card, which name no folder."""
     if "start_from" in options:
         options = options | {"start_from": Path(options["start_from"]).name}
-    flags = (f"--{name.replace('_', '-')} {value}" for name, value in options.items())
-    return " ".join(["pencil train", task.path.name if task.path else "TASK.py", *flags])
+    return train_command(task.path.name if task.path else "TASK.py", options.items())

@@ -1,6 +1,5 @@
 """A conversation as the model meets it: for each turn of the assistant, the prompt it reads and the reply it writes."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -9,7 +8,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from ..core.markers import escape
-from ..core.rule import Markers, reduce
+from ..core.rule import reduce
 from .messages import Message, from_json, map_text
 from .replies import render_turn
 from .template import Template
@@ -81,14 +80,6 @@ class Chat:
     def _own_text(self, text: str) -> str:
         return self.text.respell(text.removesuffix(self.tokenizer.eos_token or ""))
 
-    def _without_erased_text(self, prompt: str) -> str:
-        """Spares tokenizing all of an agent's old tool results again at each turn. The markers stay, to part tokens."""
-        spellings = self.text.spellings
-        pieces = re.split(f"({'|'.join(map(re.escape, spellings))})", prompt)
-        numbers = (spellings.index(piece) if index % 2 else index + 3 for index, piece in enumerate(pieces))
-        left = set(reduce(numbers, Markers(0, 1, 2)))
-        return "".join(piece for index, piece in enumerate(pieces) if index % 2 or index + 3 in left)
-
     def _encode(self, history: list[Message], turn: Message) -> tuple[list[int], list[int]]:
         end, closing = self.tokenizer.eos_token, self.template.closing()
         if end in turn.reasoning + turn.content:
@@ -98,7 +89,8 @@ class Chat:
             reply = reply[: reply.index(end)] + end
         elif closing:
             reply = reply.rstrip()
-        prompt = self._without_erased_text(prompt)
+        # Spares tokenizing all of an agent's old tool results again at each turn.
+        prompt = self.text.survivors(prompt, keep_markers=True)
         prompt_ids, whole = self.text.exact(prompt), self.text.exact(prompt + reply)
         ids = whole[len(prompt_ids) :]
         # The model cannot write a token that begins inside its prompt.

@@ -83,12 +83,17 @@ class TextEncoder:
             )
         return re.sub("|".join(map(re.escape, changed)), lambda match: changed[match[0]], trace)
 
-    def survivors(self, trace: str) -> str:
-        """What is left of a trace: the rule, applied to stretches of text in place of tokens."""
+    def survivors(self, trace: str, *, keep_markers: bool = False) -> str:
+        """What is left of a trace: the rule, applied to stretches of text in place of tokens.
+
+        With `keep_markers` only text goes, and the markers stay to part the tokens on either side of them.
+        """
         pieces = re.split(f"({'|'.join(map(re.escape, self.spellings))})", trace)
-        texts = list(dict.fromkeys([*self.spellings, *pieces]))
-        numbers = {text: number for number, text in enumerate(texts)}
-        left = reduce(map(numbers.__getitem__, pieces), Markers(0, 1, 2))
+        texts = [*self.spellings, *pieces]
+        numbers = [self.spellings.index(piece) if index % 2 else index + 3 for index, piece in enumerate(pieces)]
+        left = reduce(numbers, Markers(0, 1, 2))
+        if keep_markers:
+            left = list(filter({0, 1, 2, *left}.__contains__, numbers))
         return "".join(texts[number] for number in left)
 
     def _count_markers(self, ids: list[int]) -> list[int]:
