@@ -73,6 +73,11 @@ def _paper(task: str, size: int, layers: int, width: int) -> Recipe:
     return Recipe(task, steps=25_000, learning_rate=1e-3, **model, **data)  # type: ignore[arg-type]
 
 
+def _paper_trace(task: str, **settings: Any) -> Recipe:
+    """The paper's traces, for all its sizes at once, on a model that one core can train."""
+    return Recipe(task, style="paper", varied=0, ramp=0.35, rows=1, architecture="neox", **settings)
+
+
 def _further(task: str, start_from: str, size: int, **settings: Any) -> Recipe:
     """A further round for a model that has learned the trace, on every kind and size of problem."""
     return Recipe(task, start_from=start_from, min_size=1, max_size=size, ramp=0, largest=0.3, varied=0.88, **settings)
@@ -118,8 +123,11 @@ RECIPES = {
     "puzzle-final": _further(
         "puzzle", "runs/puzzle-wide", 6, steps=2_000, learning_rate=6e-4, context=4096, search=25, seed=3
     ),
-    "qbf-paper-trace": Recipe("qbf", steps=6000, style="paper", varied=0, layers=4, window=768, context=1024, ramp=0.5),
-    "sat-paper-trace": Recipe("sat", steps=6000, style="paper", varied=0, layers=4, window=768, context=3072, ramp=0.9),
+    "qbf-paper-trace": _paper_trace("qbf", steps=8_000, layers=4, window=1536, context=1024, learning_rate=1.5e-3),
+    # Finding its place in a formula without clause numbers takes depth, and wide heads.
+    "sat-paper-trace": _paper_trace(
+        "sat", steps=8_000, layers=6, width=160, heads=2, window=4096, context=3072, learning_rate=1.2e-3
+    ),
     "paper-sat": _paper("sat", size=10, layers=6, width=384),
     "paper-qbf": _paper("qbf", size=10, layers=6, width=384),
     "paper-puzzle": _paper("puzzle", size=5, layers=8, width=512),
