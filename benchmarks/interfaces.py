@@ -1,8 +1,13 @@
 """Times each public function and command on a small input, a usual one and ten times that.
 
-python -m benchmarks.interfaces
+python -m benchmarks.interfaces [GROUP ...]
+
+The groups are functions, generation, language-models, commands and own-task. Each cell is `size: seconds`.
 """
 
+import contextlib
+import io
+import json
 import subprocess
 import sys
 import tempfile
@@ -11,20 +16,26 @@ from functools import partial
 from pathlib import Path
 from random import Random
 
+import datasets
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 from transformers.utils import logging
 
 import pencil_hf as pencil
 from pencil_hf.solving import Solver
 from pencil_hf.tasks import TASKS
 
-COMMAND = Path(sys.executable).with_name("pencil")
+COMMAND = (sys.executable, "-m", "pencil_hf")
+TASK = Path(__file__).parents[1] / "examples/tasks/expressions.py"
+LLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def seconds(action, repeats=1) -> float:
     times = []
     for _ in range(repeats):
         start = time.perf_counter()
-        action()
+        with contextlib.redirect_stdout(io.StringIO()):
+            action()
         times.append(time.perf_counter() - start)
     return min(times)
 
@@ -34,8 +45,8 @@ def report(name: str, sizes, prepare, repeats=1) -> None:
     print(f"| {name} |", *(f"{size:,}: {seconds(prepare(size), repeats):.3f} |" for size in sizes), flush=True)
 
 
-def shell(*arguments):
-    return lambda: subprocess.run(list(map(str, arguments)), check=True, capture_output=True)
+def shell(*arguments, program=COMMAND):
+    return lambda: subprocess.run([*program, *map(str, arguments)], check=True, capture_output=True)
 
 
 @pencil.traced
@@ -62,10 +73,12 @@ def functions(folder: Path) -> None:
         windows = list(tokenize(rows(tokens), tokenizer))
         return lambda: [collator([window]) for window in windows]
 
-    def solve(count):
-        rng = Random(count)
-        problems = [TASKS["sat"].varied_problem(rng, 8) for _ in range(count)]
-        return lambda: solver.run(problems)
+    def reduce(tokens):
+        return partial(pencil.reduce, tokenizer.encode(prompt + step * (tokens // 10)), model.config)
+
+    def forward(tokens):
+        inputs = tokenizer(prompt + step * (tokens // 10), return_tensors="pt")
+        return torch.no_grad()(partial(model, **inputs))
 
     tokens = (100, 100_000, 1_000_000)
     report("`enable_pencil`, calls", [1], lambda _: lambda: pencil.enable_pencil(model, tokenizer))
@@ -78,7 +91,80 @@ def functions(folder: Path) -> None:
     report("`tokenize_traces`, tokens", tokens, lambda n: lambda: tokenize(rows(n), tokenizer))
     report("`PencilCollator`, tokens", tokens, collate)
     report("`view`, tokens", tokens, lambda n: lambda: pencil.view(tokenizer, prompt, step * (n // 10)))
-    report("`generate`, formulas of 8 variables", (1, 20, 200), solve)
+    report("`reduce`, tokens", tokens, reduce)
+    report("`word_tokenizer`, tokens", tokens, lambda n: partial(pencil.word_tokenizer, rows(n)))
+    report("`forward`, tokens", (100, 10_000, 100_000), forward)
+    report("`disable_pencil`, calls", [1], lambda _: partial(pencil.disable_pencil, model))
+
+
+def generation(folder: Path) -> None:
+    solver = Solver.load("sat")
+    setting, model, tokenizer = solver.setting, solver.model, solver.tokenizer
+
+    def formulas(count):
+        rng = Random(count)
+        return [TASKS["sat"].varied_problem(rng, 8) for _ in range(count)]
+
+    def rows(count):
+        texts = ((setting.prompt(formula)[1:], setting.completion(formula)[:-1]) for formula in formulas(count))
+        return [{"prompt": " ".join(prompt), "completion": " ".join(trace)} for prompt, trace in texts]
+
+    def step_through(prompts):
+        engine = pencil.Engine(model)
+        for prompt in prompts:
+            engine.add_request(tokenizer.encode(prompt))
+        while engine.has_unfinished_requests():
+            engine.step()
+
+    counts = (1, 20, 200)
+    solver.run(formulas(2))  # loads the compiled kernels
+    report("`generate`, formulas of 8 variables", counts, lambda n: partial(solver.run, formulas(n)))
+    report("`Engine`, the same", counts, lambda n: partial(step_through, [row["prompt"] for row in rows(n)]))
+    report("`evaluate`, the same", counts, lambda n: partial(pencil.evaluate, model, tokenizer, rows(n)))
+
+
+def language_models(folder: Path) -> None:
+    tokenizer = AutoTokenizer.from_pretrained(LLM)
+    stand_in = LlamaConfig(vocab_size=len(tokenizer), hidden_size=32, intermediate_size=32, num_hidden_layers=1)
+    pencil.enable_pencil(AutoModelForCausalLM.from_config(stand_in), tokenizer)
+    rng = Random(0)
+
+    def thought(paragraphs):
+        return "\n\n".join(f"Then we add {rng.randrange(1000)} and look again. " * 8 for _ in range(paragraphs))
+
+    def thoughts(count, paragraphs=25):
+        return [{"prompt": "Add up.", "reasoning": thought(paragraphs), "answer": "7"} for _ in range(count)]
+
+    def turns(count):
+        reply = {"role": "assistant", "content": f"[CALL]{thought(1)}[SEP]It is 7.[RETURN]"}
+        return [{"role": "user", "content": "And now?"}, reply] * count
+
+    def chats(count, length):
+        return [{"messages": turns(length)} for _ in range(count)]
+
+    def command(count):
+        (path := folder / f"thoughts{count}.jsonl").write_text("\n".join(map(json.dumps, thoughts(count))))
+        return shell("convert", path, folder / f"traces{count}.jsonl", "--tokenizer", LLM)
+
+    convert, tokenize = (partial(each, tokenizer=tokenizer) for each in (pencil.convert_cot, pencil.tokenize_traces))
+    report("`convert_cot`, thoughts of 25 paragraphs", (1, 20, 200), lambda n: partial(convert, thoughts(n)))
+    report("`convert_cot`, paragraphs of one", (25, 500, 5000), lambda n: partial(convert, thoughts(1, n)))
+    report("`pencil convert`, thoughts", (1, 20, 200), command)
+    report("`tokenize_traces`, chats of 2 turns", (1, 100, 1000), lambda n: partial(tokenize, chats(n, 2)))
+    report("`tokenize_traces`, turns of one", (1, 30, 300), lambda n: partial(tokenize, chats(1, n)))
+    report("`chat_prompt_ids`, turns", (1, 30, 300), lambda n: partial(pencil.chat_prompt_ids, tokenizer, turns(n)))
+
+
+def own_task(folder: Path) -> None:
+    run = folder / "run200"
+    for name, option, sizes, arguments in [
+        ("data", "--count", (10, 1000, 10_000), lambda n: [TASK, folder / f"own{n}.jsonl"]),
+        ("train", "--steps", (20, 200), lambda n: [TASK, "--output", folder / f"run{n}"]),
+        ("eval", "--count", (1, 20, 200), lambda n: [run, "--task", TASK, "--sizes", 3]),
+    ]:
+        prepared = {n: shell(name, *arguments(n), option, n) for n in sizes}
+        report(f"`pencil {name} {option}`, own task", sizes, prepared.get)
+    report("`pencil view`, own task", [1], lambda _: shell("view", TASK, "--output", folder / "own.html"))
 
 
 def commands(folder: Path) -> None:
@@ -90,23 +176,25 @@ def commands(folder: Path) -> None:
         return paths
 
     imports = "import transformers.models.gpt2.modeling_gpt2, transformers.models.auto.tokenization_auto"
-    report("`pencil --help`", [1], lambda _: shell(COMMAND, "--help"), repeats=3)
-    report("Importing torch and transformers' GPT-2", [1], lambda _: shell(sys.executable, "-c", imports), repeats=2)
-    report("`pencil solve`, files", (1, 20, 200), lambda n: shell(COMMAND, "solve", *files(n)))
-    report("`pencil view`, files", [1], lambda n: shell(COMMAND, "view", *files(n), "--output", folder / "page.html"))
+    report("`pencil --help`", [1], lambda _: shell("--help"), repeats=3)
+    report("Importing transformers' GPT-2", [1], lambda _: shell("-c", imports, program=[sys.executable]), repeats=2)
+    report("`pencil solve`, files", (1, 20, 200), lambda n: shell("solve", *files(n)))
+    report("`pencil view`, files", [1], lambda n: shell("view", *files(n), "--output", folder / "page.html"))
     for name, option, sizes, arguments in [
         ("data", "--count", (10, 1000, 10_000), lambda n: ["sat", folder / f"{n}.jsonl"]),
         ("eval", "--count", (1, 20, 200), lambda n: ["qbf", "--sizes", 5]),
-        ("train", "--steps", (1, 20), lambda n: ["sat", "--sizes", "3-5", "--output", folder / f"run{n}"]),
+        ("train", "--steps", (1, 20), lambda n: ["sat", "--sizes", "3-5", "--output", folder / f"sat{n}"]),
     ]:
-        prepared = {n: shell(COMMAND, name, *arguments(n), option, n) for n in sizes}
+        prepared = {n: shell(name, *arguments(n), option, n) for n in sizes}
         report(f"`pencil {name} {option}`", sizes, prepared.get)
     beavers = {6: "1RB1LB_1LA1RZ", 1035: "1RB1LC_0LA1RE_0LD0LB_1RA1RZ_1LA0RE", 7195: "1RB3LA1LA1RA_2LA1RZ3RA3RB"}
-    report("`pencil turing`, steps", beavers, lambda n: shell(COMMAND, "turing", beavers[n]))
+    report("`pencil turing`, steps", beavers, lambda n: shell("turing", beavers[n]))
 
 
 if __name__ == "__main__":
     logging.disable_progress_bar()
+    datasets.disable_progress_bars()
+    groups = {f.__name__.replace("_", "-"): f for f in (functions, generation, language_models, commands, own_task)}
     with tempfile.TemporaryDirectory() as scratch:
-        functions(Path(scratch))
-        commands(Path(scratch))
+        for name in sys.argv[1:] or groups:
+            groups[name](Path(scratch))
