@@ -95,7 +95,7 @@ def warn_of_unfinished(rows: list[Sequence]) -> None:
 
 
 def _is_finished(row: Sequence) -> bool:
-    return row.stop_reason in ("end", "criteria") and not row.timed_out and row.markers.call not in row.context
+    return row.stop_reason in ("end", "criteria") and not row.timed_out and not row.is_in_call
 
 
 def _by_step(per_row: list[list[torch.Tensor]]) -> tuple[torch.Tensor, ...] | None:

@@ -91,6 +91,10 @@ class Sequence:
         return self._closers + self.survivors
 
     @property
+    def is_in_call(self) -> bool:
+        return self.markers.call in self.context
+
+    @property
     def room(self) -> int:
         """The longest draft that the model can read and after which the budget allows one more token."""
         return int(min(self.max_context - len(self.context), self.params.max_new_tokens - self.generated_tokens - 1))

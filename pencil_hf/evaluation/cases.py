@@ -97,8 +97,12 @@ class RowReader:
             )
 
         def is_right(run: Sequence) -> bool:
-            erased = self.plain_return is None
-            answer = self._text(run.survivors[:-1]) if erased else self.answer(prompt, run.survivors)
+            if self.plain_return is not None:
+                run = self._replay(prompt, run.survivors)
+            # A thought that was left open is no answer, unless the row's own trace ends that way.
+            if run.is_in_call and not (has_trace and self._replay(prompt, trace).is_in_call):
+                return False
+            answer = self._text(run.survivors[:-1])
             return bool(check(row, answer)) if check else answer == due
 
         size = row["size"] if isinstance(row.get("size"), int) else None
@@ -107,11 +111,14 @@ class RowReader:
 
     def answer(self, prompt: list[int], trace: list[int]) -> str:
         """What the rule would leave of a finished trace, even one that closes its prompt's call or never erases."""
+        return self._text(self._replay(prompt, trace).survivors[:-1])
+
+    def _replay(self, prompt: list[int], trace: list[int]) -> Sequence:
         markers = self.encode.markers
         run = Sequence(prompt, markers, SamplingParams(max_new_tokens=len(trace)))
-        for token in trace[:-1]:
+        for token in trace:
             run.append(markers.ret if token == self.plain_return else token)
-        return self._text(run.survivors)
+        return run
 
     def _text(self, tokens: list[int]) -> str:
         return self.encode.tokenizer.decode(tokens).strip()

@@ -5,7 +5,9 @@ from datasets import Dataset
 from tiny_text import chat_tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from pencil_hf import bundled_model, chat_prompt_ids, evaluate
+from pencil_hf import bundled_model, chat_prompt_ids, evaluate, word_tokenizer
+from pencil_hf.core.markers import marker_ids
+from pencil_hf.core.sequence import SamplingParams, Sequence
 from pencil_hf.evaluation.cases import RowReader
 from pencil_hf.evaluation.scoring import wilson_interval
 from pencil_hf.experiments.problems import problems_by_size
@@ -74,6 +76,23 @@ def test_an_unfinished_run_is_wrong():
     solver = Solver.load("sat")
     result = evaluate(solver, [solver.setting.problems.paper_problem(Random(0), 5)], budget=20)
     assert (result["accuracy"], result["unfinished"], result["max_tokens"]) == (0, 1, 20)
+
+
+@pytest.mark.parametrize("mode, closer", [("pencil", "[RETURN]"), ("cot", "<|return|>")])
+def test_a_run_that_ends_inside_a_call_is_wrong(mode, closer):
+    tokenizer = word_tokenizer(["#1", "end", "x1", "True", "<|return|>"])
+    closed, left_open = f"[CALL] x1 [SEP] True {closer}", "[CALL] x1 True"
+
+    def is_right(reference, written):
+        row = {"prompt": "#1 end", "completion": reference}
+        case = RowReader(tokenizer, mode).case(row, lambda _, answer: answer.endswith("True"), None)
+        run = Sequence(case.prompt, marker_ids(tokenizer), SamplingParams())
+        for token in [*tokenizer.convert_tokens_to_ids(written.split()), tokenizer.eos_token_id]:
+            run.append(token)
+        return case.is_right(run)
+
+    assert is_right(closed, closed) and is_right(left_open, left_open)
+    assert not is_right(closed, left_open)
 
 
 def test_a_run_is_judged_even_if_the_solvers_trace_is_too_long_to_write_out(monkeypatch):
