@@ -25,7 +25,7 @@ def convert(
     endpoint: Annotated[
         str | None, typer.Option(help="The OpenAI-compatible URL that serves --summarizer. Your data is sent there.")
     ] = None,
-    api_key: Annotated[str | None, typer.Option(envvar="PENCIL_API_KEY", help="Or set PENCIL_API_KEY.")] = None,
+    api_key: Annotated[str | None, typer.Option(envvar="PENCIL_ENDPOINT_API_KEY", help="For --endpoint.")] = None,
     summary_tokens: Annotated[int | None, typer.Option(min=1, help="The room for one summary.")] = None,
     prompt_column: Annotated[str | None, typer.Option(help="By default prompt, problem or question.")] = None,
     thought_column: Annotated[str | None, typer.Option(help="By default completion, cot, solution and so on.")] = None,

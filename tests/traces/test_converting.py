@@ -286,6 +286,13 @@ def command(tmp_path):
     return run
 
 
+def test_the_key_of_pencil_serve_is_not_sent_to_an_endpoint(command, endpoint, tmp_path, monkeypatch):
+    (tmp_path / "in.jsonl").write_text(json.dumps(ROW))
+    monkeypatch.setenv("PENCIL_API_KEY", "private")
+    assert command("in.jsonl", "--max-context", "400", "--summarizer", "m", "--endpoint", endpoint.url).exit_code == 0
+    assert endpoint.requests and not any("private" in str(headers) for _, headers, _ in endpoint.requests)
+
+
 def test_the_command_resumes_after_the_endpoint_fails(command, endpoint, tmp_path):
     (tmp_path / "in.jsonl").write_text("\n".join(json.dumps({**ROW, "prompt": f"q{n}"}) for n in range(3)))
     options = ["--max-context", "400", "--summarizer", "m", "--endpoint", endpoint.url, "--api-key", "k", "--json"]
