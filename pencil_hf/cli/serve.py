@@ -28,7 +28,8 @@ def serve(
     device: Device = None,
     max_num_seqs: Annotated[int | None, typer.Option(min=1, help="Runs at once, on each engine.")] = None,
     max_cache_bytes: Annotated[
-        int | None, typer.Option(min=1, help="For keys and values. By default half of the free memory.")
+        int | None,
+        typer.Option(min=1, help="For keys and values. By default half of a GPU's free memory, or a quarter of RAM."),
     ] = None,
     max_tokens: Annotated[int, typer.Option(min=1, help="The largest budget, and the default.")] = Limits.max_tokens,
     max_queue: Annotated[int, typer.Option(min=1, help="Runs that may be running or waiting.")] = Limits.max_queue,

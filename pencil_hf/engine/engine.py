@@ -56,7 +56,7 @@ class Engine:
     Args:
         model: A model that has been through `enable_pencil`, bare or wrapped by PEFT.
         max_num_seqs: How many requests run at once; the others wait. By default 64 on a CPU and 256 elsewhere.
-        max_cache_bytes: The budget for keys and values. By default half of the device's free memory.
+        max_cache_bytes: The budget for keys and values. By default half of a GPU's free memory, or a quarter of RAM.
     """
 
     def __init__(self, model: Any, *, max_num_seqs: int | None = None, max_cache_bytes: int | None = None) -> None:

@@ -21,15 +21,15 @@ class PencilCollator:
 
     Args:
         tokenizer: Knows the markers, as after `enable_pencil`. It needs no pad token.
-        model: If given, it must be enabled, and its context limits the rows'. It is not changed.
+        model: It must be enabled, and its context limits the rows'. It is not changed.
     """
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, model: PreTrainedModel | None = None) -> None:
-        if model is not None and not is_attached(model):
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, model: PreTrainedModel) -> None:
+        if not is_attached(model):
             raise ValueError("This model does not follow the rule. Call enable_pencil(model, tokenizer) first.")
         self.tokenizer = tokenizer  # Trainer saves it with each checkpoint
         self.markers = marker_ids(tokenizer)
-        self.max_context = None if model is None else context_limit(model.config)
+        self.max_context = context_limit(model.config)
         self.replicas = _data_parallel_replicas()
 
     def __call__(self, examples: Sequence[Mapping[str, Any]]) -> dict[str, torch.Tensor]:
