@@ -57,6 +57,17 @@ def test_morphett_as_people_save_it(tmp_path, text):
     assert outcome(read_machine(tmp_path / "flip.tm")) == (3, "halt", "01_1")
 
 
+@pytest.mark.parametrize(
+    ("text", "line"),
+    [
+        ("1RB1LB_1LA0LC\n1RZ1LD_1RD0RA", "1RB1LB_1LA0LC_1RZ1LD_1RD0RA"),
+        ("1RB 1LA 0LB 1RA\n2LB 3RA 1LA 1RH", "1RB1LA0LB1RA_2LB3RA1LA1RH"),
+    ],
+)
+def test_one_machine_over_several_lines_is_not_taken_for_a_list(text, line):
+    assert parse_machine(text).rules == parse_machine(line).rules
+
+
 def test_the_most_specific_rule_wins():
     rules = parse_machine("* * d l halt\n* x c l *\n0 * b r 1\n0 y * * 1", tape="z").rules
     assert rules["0", "y"] == Step("1", "y", 0)
@@ -76,6 +87,8 @@ def test_tape_head_and_start():
     ("text", "message"),
     [
         ("; nothing", "no machine"),
+        ("1RB1LB_1LA1RZ\n1RB0LB_1LA1RZ", "Line 2: .*second machine"),
+        ("1RB 1LB 1LA 1RH\n; the runner-up\n1RB 0LB 1LA 1RH", "Line 3: .*second machine"),
         ("1RB 1LB 1LA", "3 steps are not 2 for each state"),
         ("https://bbchallenge.org/7410754", "does not spell its machine out"),
         *(

@@ -60,6 +60,8 @@ def parse_machine(text: str, *, tape: str | None = None, start: str | None = Non
                 f"Line {number}: the link does not spell its machine out, and nothing is fetched. {FORMATS}"
             )
     if all(STEPS.match(word) for word in words[:2]):
+        if others and all(map(_is_whole_machine, lines.values())):
+            raise ValueError(f"Line {others[0][0]}: this is a second machine, and a file holds one.")
         rules = _one_line_rules(_joined(list(lines.values()), number), number)
         machine = Machine(rules, (start or "A").upper(), "0", tape)
     elif not _is_near_morphett(words):
@@ -73,6 +75,14 @@ def parse_machine(text: str, *, tape: str | None = None, start: str | None = Non
 def _is_near_morphett(words: list[str]) -> bool:
     """Whether a line is meant as a Morphett rule, though it may have a mistake."""
     return len(words) in (4, 5, 6) and len(words[1]) == 1 and words[1] not in "=:"
+
+
+def _is_whole_machine(words: list[str]) -> bool:
+    """Whether a line has several states and leads to no others, as in a list of machines."""
+    try:
+        return ("B", "0") in _one_line_rules(_joined([words], 0), 0)
+    except ValueError:
+        return False
 
 
 def _joined(lines: list[list[str]], line: int) -> str:
