@@ -6,11 +6,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
+from ..tasks.files import NOT_TEXT
 from ..tasks.task import Task
 from ..tasks.vocabulary import END, END_OF_PROMPT, START
 
 Item = TypeVar("Item")
 MAX_LINE_BYTES = 1 << 26
+ONE_A_LINE = "the file must be JSON Lines, with one object on each line"
 
 
 def read_problems(path: Path, task: Task) -> list[Any]:
@@ -65,7 +67,7 @@ def read_records(path: Path, convert: Callable[[dict[str, Any]], Item]) -> Itera
 
 def _as_object(value: Any) -> dict[str, Any]:
     if not isinstance(value, dict):
-        raise ValueError("expected a JSON object")
+        raise ValueError(f"expected a JSON object; {ONE_A_LINE}")
     return value
 
 
@@ -74,9 +76,9 @@ def _naming(place: str) -> Iterator[None]:
     try:
         yield
     except UnicodeDecodeError:
-        raise ValueError(f"{place}: not UTF-8 text; save the file as UTF-8") from None
+        raise ValueError(f"{place}: {NOT_TEXT}") from None
     except json.JSONDecodeError as error:
-        raise ValueError(f"{place}: not one whole JSON object: {error.msg}") from None
+        raise ValueError(f"{place}: not one whole JSON object: {error.msg}; {ONE_A_LINE}") from None
     except KeyError as error:
         raise ValueError(f"{place}: no field {error}") from None
     except (ValueError, RecursionError) as error:

@@ -11,6 +11,7 @@ from typing import IO, Any
 
 MAX_FILE_BYTES = 1 << 20
 COMPRESSIONS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".xz": lzma.open, ".bz2": bz2.open}
+NOT_TEXT = "not UTF-8 text; save the file as UTF-8, or unpack it if it is compressed"
 
 
 def plain_suffix(path: Path) -> str:
@@ -30,7 +31,7 @@ def read_text(stream: IO[bytes], suffix: str = "") -> str:
         return content.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"line {line}: not UTF-8 text; save the file as UTF-8") from None
+        raise ValueError(f"line {line}: {NOT_TEXT}") from None
 
 
 def _limited(stream: IO[bytes]) -> bytes:

@@ -94,6 +94,7 @@ def test_free_variables_are_outermost_existentials(tmp_path):
         ("f.cnf", "p cnf 1 1\n1 0\np cnf 1 1\n-1 0\n", "line 3: a second header"),
         ("f.cnf", "p cnf 2 1\na 1 0\n1 0\n", "line 2: .*QDIMACS"),
         ("f.cnf", "p cnf 1 1\n1 0\n".encode("utf-16"), "line 1: not UTF-8"),
+        ("f.cnf", gzip.compress(b"p cnf 1 1\n1 0\n", mtime=0), "unpack it if it is compressed"),
         ("f.cnf", "c" * (MAX_FILE_BYTES + 1), "too large"),
         ("f.qdimacs", "p cnf 2 1\na 1 0\ne 1 0\n1 0\n", "line 3: variable 1 is quantified twice"),
         ("f.qdimacs", "p cnf 2 1\n1 0\ne 1 0\n", "line 3: a quantifier after"),
@@ -164,4 +165,18 @@ def test_a_bad_folder_is_named(tmp_path):
 def test_half_a_character_is_named(tmp_path):
     (path := tmp_path / "data.jsonl").write_text('{"prompt": "\\ud800", "completion": "b"}')
     with pytest.raises(ValueError, match="line 1: .*surrogates"):
+        list(read_traces(path))
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b'[{"prompt": "a", "completion": "b"}]', "one object on each line"),
+        (b'{\n  "prompt": "a",\n  "completion": "b"\n}', "one object on each line"),
+        (gzip.compress(b'{"prompt": "a", "completion": "b"}', mtime=0), "unpack it if it is compressed"),
+    ],
+)
+def test_rows_that_are_not_json_lines_are_refused_with_the_cause(tmp_path, content, cause):
+    (path := tmp_path / "rows.jsonl").write_bytes(content)
+    with pytest.raises(ValueError, match=f"line 1: .*{cause}"):
         list(read_traces(path))
