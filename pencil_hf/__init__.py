@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from .experiments.own_training import train_task
     from .hf.cache import PencilCache
     from .hf.enable import enable_pencil
-    from .hf.grpo import PencilGRPOTrainer
+    from .hf.grpo import PencilGRPOTrainer as PencilGRPOTrainer
     from .hf.hub import describe_model
     from .hf.loading import PencilGenerationMixin, disable_pencil
     from .hf.logits import PencilLogitsProcessor
@@ -68,6 +68,7 @@ _MODULES = {
     "word_tokenizer": ".tasks.vocabulary",
 }
 
+# Without PencilGRPOTrainer, so that `import *` needs no extra.
 __all__ = [
     "EndpointSummarizer",
     "Engine",
@@ -75,7 +76,6 @@ __all__ = [
     "ModelSummarizer",
     "PencilCache",
     "PencilCollator",
-    "PencilGRPOTrainer",
     "PencilGenerationMixin",
     "PencilLogitsProcessor",
     "ShortContextReward",

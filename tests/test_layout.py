@@ -8,7 +8,7 @@ import pencil_hf
 
 PACKAGE = Path(pencil_hf.__file__).parent
 LAYERS = [
-    {"core"},
+    {"core", "extras"},
     {"runners"},
     {"engine"},
     {"training", "model_card"},
@@ -35,6 +35,6 @@ def test_imports_point_one_way():
 
 def test_every_public_name_loads_and_is_in_the_reference():
     reference = (PACKAGE.parent / "docs" / "api.md").read_text()
-    for name in pencil_hf.__all__:
+    for name in [*pencil_hf.__all__, "PencilGRPOTrainer"]:
         assert getattr(pencil_hf, name).__doc__
         assert f"`{name}" in reference

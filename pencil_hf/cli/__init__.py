@@ -33,7 +33,7 @@ def _with_plain_errors(command: Callable[..., None]) -> Callable[..., None]:
             command(**options)
         except BrokenPipeError:
             raise  # the reader has left, as `head` does, and typer ends quietly
-        except (ValueError, OSError, NotImplementedError) as error:
+        except (ValueError, OSError, NotImplementedError, ModuleNotFoundError) as error:
             print(printable(f"error: {error}"), file=sys.stderr)
             raise typer.Exit(1) from None
 

@@ -2,11 +2,11 @@
 
 import signal
 from contextlib import ExitStack
-from importlib.util import find_spec
 from typing import Annotated, Any
 
 import typer
 
+from ..extras import needs_extra
 from ..serving.limits import Limits
 from .options import Device, hide_loading_bars, printable
 
@@ -37,17 +37,19 @@ def serve(
     drain_seconds: Annotated[int, typer.Option(min=0, help="To finish after SIGTERM.")] = Limits.drain_seconds,
 ) -> None:
     """Serve a model through OpenAI's completions and chat API, on the embedded engine or on vLLM or llama-server."""
-    _require("fastapi", "prometheus_client", "uvicorn")
     if engines and (device or max_cache_bytes):
         raise ValueError("--device and --max-cache-bytes are for the embedded engine, so not for --engine")
 
-    from ..serving.access import check_address
+    with needs_extra("serve"):
+        from ..serving.access import check_address
 
     check_address(host, api_key)  # before the slow imports
 
+    with needs_extra("serve"):
+        from ..serving.server import Server, bind
+
     from ..engine.engine import Engine
     from ..serving.model import load
-    from ..serving.server import Server, bind
     from ..solving import choose_device
 
     hide_loading_bars()
@@ -69,12 +71,6 @@ def serve(
 
 
 def remote_engine(model: Any, tokenizer: Any, urls: list[str], key: str | None, max_num_seqs: int | None = None) -> Any:
-    _require("aiohttp")
     from ..engine.remote.engine import RemoteEngine
 
     return RemoteEngine(model, tokenizer, urls, api_key=key, max_num_seqs=max_num_seqs)
-
-
-def _require(*modules: str) -> None:
-    if not all(map(find_spec, modules)):
-        raise ValueError("this needs the serve extra: pip install '.[serve]'")

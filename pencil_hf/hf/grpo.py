@@ -7,8 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, generation
-from trl import GRPOConfig, GRPOTrainer
-from trl.chat_template_utils import parse_response
 
 from ..core.architecture import unwrap
 from ..core.attach import is_attached
@@ -16,8 +14,13 @@ from ..core.rule import Markers
 from ..core.sequence import SamplingParams, Sequence
 from ..core.settings import read_settings
 from ..engine.engine import Engine
+from ..extras import needs_extra
 from ..traces.chat import chat_prompt_ids
 from .loading import attach_rule
+
+with needs_extra("rl"):
+    from trl import GRPOConfig, GRPOTrainer
+    from trl.chat_template_utils import parse_response
 
 COUNTS = ("peak_context", "generated_tokens", "reductions")
 # These only take tokens away, and TRL can normalise over those that were left.

@@ -6,9 +6,13 @@ llama.cpp's own converter knows neither a word-level vocabulary nor ReLU in thos
 from pathlib import Path
 from typing import Annotated, Any
 
-import gguf
 import torch
 import typer
+
+from ..extras import needs_extra
+
+with needs_extra("serve"):
+    import gguf
 
 WEIGHT_TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 # llama.cpp always applies GELU in both, and gelu(c x) / c is within 0.17 / c of relu(x). Powers of two change no

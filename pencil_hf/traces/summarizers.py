@@ -6,6 +6,7 @@ from typing import Any
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..core.markers import escape
+from ..extras import needs_extra
 
 REQUEST = """Below are a problem and a part of your work on it. The work is about to be erased, and you will go on \
 from your summary alone. Write that summary in at most {words} words. Keep every result, value and decision that is \
@@ -60,10 +61,8 @@ class EndpointSummarizer:
     """
 
     def __init__(self, url: str, model: str, api_key: str | None = None, **settings: Any) -> None:
-        try:
+        with needs_extra("summaries"):
             import openai
-        except ImportError:
-            raise OSError("Summaries from an endpoint need OpenAI's client: pip install openai") from None
         if not url or not url.startswith(("http://", "https://")):
             raise ValueError(f"The endpoint must be a URL that starts with http:// or https://, not {url!r}.")
         self.url, self.model, self.settings = url, model, settings

@@ -5,11 +5,13 @@ import logging
 from functools import cached_property
 from typing import Any
 
-import aiohttp
-from yarl import URL
-
 from ...core.rule import Markers
+from ...extras import needs_extra
 from .apis import APIS, Api
+
+with needs_extra("serve"):
+    import aiohttp
+    from yarl import URL
 
 logger = logging.getLogger(__name__)
 
