@@ -1,6 +1,6 @@
 """Named recipes: everything that decides a training run."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from ..tasks.editions import EDITION
@@ -132,12 +132,3 @@ RECIPES = {
     "paper-qbf": _paper("qbf", size=10, layers=6, width=384),
     "paper-puzzle": _paper("puzzle", size=5, layers=8, width=512),
 }
-
-
-def _polish(name: str, **settings: Any) -> dict[str, Recipe]:
-    """A second round for the same model, on all its sizes from the start."""
-    return {f"{name}-polish": replace(RECIPES[name], start_from=f"runs/{name}", ramp=0, seed=1, **settings)}
-
-
-# In the paper's formulas a clause is seldom false because a variable is true, so that is learned from others.
-RECIPES |= _polish("qbf-paper-trace", steps=3_000, rows=2, varied=0.6, learning_rate=1e-3)
