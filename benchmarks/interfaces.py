@@ -126,6 +126,7 @@ def generation(folder: Path) -> None:
 def language_models(folder: Path) -> None:
     tokenizer = AutoTokenizer.from_pretrained(LLM)
     stand_in = LlamaConfig(vocab_size=len(tokenizer), hidden_size=32, intermediate_size=32, num_hidden_layers=1)
+    stand_in.max_position_embeddings = 8192
     pencil.enable_pencil(AutoModelForCausalLM.from_config(stand_in), tokenizer)
     rng = Random(0)
 
