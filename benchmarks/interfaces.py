@@ -103,7 +103,7 @@ def generation(folder: Path) -> None:
 
     def formulas(count):
         rng = Random(count)
-        return [TASKS["sat"].varied_problem(rng, 8) for _ in range(count)]
+        return [TASKS["sat"].paper_problem(rng, 8) for _ in range(count)]
 
     def rows(count):
         texts = ((setting.prompt(formula)[1:], setting.completion(formula)[:-1]) for formula in formulas(count))
