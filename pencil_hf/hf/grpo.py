@@ -114,7 +114,7 @@ class PencilGRPOTrainer(GRPOTrainer):
     def _answer(self, prompt: Any, rollout: Sequence) -> Any:
         context, given, call = rollout.context, rollout.given, rollout.markers.call
         # Without its markers, a thought that was cut short would read like an answer.
-        is_cut_short = rollout.stop_reason != "end" and call in context
+        is_cut_short = rollout.stop_reason != "end" and rollout.is_in_call
         ids = context[given : context.index(call) if is_cut_short else None]
         can_parse = any(getattr(self._tokenizer, name, None) for name in ("response_template", "response_schema"))
         if ids and can_parse and not isinstance(prompt, str):
