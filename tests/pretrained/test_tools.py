@@ -178,7 +178,7 @@ def test_neftunes_noise_is_that_of_a_padded_batch(collator, model, tokenizer, ro
     # On the first pass, so that it comes after NEFTune's own hook.
     model.register_forward_pre_hook(lambda *_: embedding.register_forward_hook(measure) and None)
     args = hf.TrainingArguments(tmp_path, max_steps=1, neftune_noise_alpha=5, **QUIET)
-    hf.Trainer(model, args, collator(tokenizer), data).train()
+    hf.Trainer(model, args, collator(tokenizer, model), data).train()
     assert seen == [pytest.approx(5 / (len(data[0]["input_ids"]) * embedding.embedding_dim) ** 0.5, rel=0.01)]
 
 
