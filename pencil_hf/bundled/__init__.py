@@ -25,6 +25,8 @@ def load_model(source: str | Path) -> "PreTrainedModel":
         if is_folder:
             raise ValueError(f"{source} is both a folder and a bundled model: give ./{source} or {_folders()[source]}")
         source = bundled_model(source)
+    elif not is_folder and Path(source, "adapter_config.json").is_file():
+        raise ValueError(f"{source} holds only an adapter: merge it with merge_and_unload(), and save that model")
     elif not is_folder and not _is_hub_name(source):
         raise ValueError(f"{source} is not a model: expected {', '.join(_folders())}, a model's folder or a Hub name")
     try:

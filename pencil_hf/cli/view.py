@@ -12,6 +12,7 @@ import typer
 from ..core.rule import DEFAULT_BUDGET
 from ..tasks.own import OwnTask, Row, in_mode, trained_for
 from ..tasks.task_file import is_task_file
+from ..traces.messages import conversation
 from .options import AsJson, Budget, Device, hide_loading_bars
 
 if TYPE_CHECKING:
@@ -49,6 +50,7 @@ def view(
         raise ValueError(f"{output} already exists; choose another --output, or give --overwrite")
 
     from ..viewer.page import MAX_TOKENS, view_text
+    from ..viewer.transcript import prompt_and_trace
 
     if budget > MAX_TOKENS:
         raise ValueError(f"--max-tokens is {budget:,}, but a page holds up to {MAX_TOKENS:,}")
@@ -59,7 +61,7 @@ def view(
         if model:
             page = _continue_record(record, model, device, budget, title)
         else:
-            page = view_text(record["prompt"], record["completion"], title=title)
+            page = view_text(*prompt_and_trace(record), title=title)
     else:
         page = _solve(file, model, device, budget)
     page.save(output, overwrite=overwrite)
@@ -119,10 +121,10 @@ def _example(file: Path, size: int | None, row: int) -> Row:
 
 
 def _record(file: Path, row: int) -> Row:
-    from ..experiments.records import read_traces
+    from ..experiments.records import read_records, trace_of
 
     count = 0
-    for count, record in enumerate(read_traces(file), 1):
+    for count, record in enumerate(read_records(file, lambda row: row if conversation(row) else trace_of(row)), 1):
         if count > row:
             return record
     raise ValueError(f"{file} has no row {row}: it holds {count:,} trace(s), and rows count from 0")
@@ -139,7 +141,8 @@ def _continue_record(record: Row, source: str, device: str | None, budget: int, 
 
     model, tokenizer = load_with_tokenizer(source, device)
     try:
-        prompt, reference = next(TraceEncoder(tokenizer)(in_mode(record, trained_for(model.config)[0])))
+        row = record if conversation(record) else in_mode(record, trained_for(model.config)[0])
+        *_, (prompt, reference) = TraceEncoder(tokenizer)(row)
     except ValueError as error:
         raise ValueError(f"{title}: {error}") from None
     enable_pencil(model, tokenizer)  # after the encoder, which refuses a model that has never had markers

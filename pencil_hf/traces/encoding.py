@@ -6,7 +6,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from .chat import Chat
-from .messages import from_json
+from .messages import conversation, from_json
 from .text import TextEncoder
 
 
@@ -21,21 +21,15 @@ class TraceEncoder:
         self.markers = self.text.markers
 
     def __call__(self, row: Mapping[str, Any]) -> Iterator[tuple[list[int], list[int]]]:
-        if row.get("messages") is not None and row.get("completion") is None:
-            prompt, completion = [], from_json(row["messages"], "messages")
-        elif "prompt" in row and "completion" in row:
-            prompt, completion = row["prompt"], row["completion"]
-        else:
-            raise ValueError(f"it needs 'prompt' and 'completion', or 'messages', but has {sorted(row)}")
-
-        if isinstance(prompt, str) and isinstance(completion, str):
-            yield self._prompt(prompt), self._trace(completion)
-        elif isinstance(prompt, list) and isinstance(completion, str | list):
-            turns = [{"role": "assistant", "content": completion}] if isinstance(completion, str) else completion
+        if chat := conversation(row):
             settings = from_json(row.get("chat_template_kwargs"), "chat_template_kwargs") or {}
-            yield from Chat(self.text, {"tools": row.get("tools"), **settings}).turns(prompt, turns)
+            yield from Chat(self.text, {"tools": row.get("tools"), **settings}).turns(*chat)
+        elif "prompt" not in row or "completion" not in row:
+            raise ValueError(f"it needs 'prompt' and 'completion', or 'messages', but has {sorted(row)}")
+        elif isinstance(row["prompt"], str) and isinstance(row["completion"], str):
+            yield self._prompt(row["prompt"]), self._trace(row["completion"])
         else:
-            kinds = f"{type(prompt).__name__} and {type(completion).__name__}"
+            kinds = f"{type(row['prompt']).__name__} and {type(row['completion']).__name__}"
             raise ValueError(f"its prompt and completion must be text or lists of messages, not {kinds}")
 
     def _prompt(self, text: str) -> list[int]:

@@ -55,6 +55,18 @@ class Message:
         return replace(self, content=content, parts=parts, reasoning=change(self.reasoning))
 
 
+def conversation(row: Mapping[str, Any]) -> tuple[list[Any], list[Any]] | None:
+    """The messages that a row gives and those that it teaches; `None` if it is no chat."""
+    prompt, completion = row.get("prompt"), row.get("completion")
+    if completion is None and row.get("messages") is not None:
+        prompt, completion = [], from_json(row["messages"], "messages")
+        if not isinstance(completion, list):
+            raise ValueError(f"its 'messages' must be a list, not {type(completion).__name__}")
+    elif isinstance(completion, str):
+        completion = [{"role": "assistant", "content": completion}]
+    return (prompt, completion) if isinstance(prompt, list) and isinstance(completion, list) else None
+
+
 def map_text(change: Callable[[str], str], value: Any) -> Any:
     """Changes every string in nested lists and dicts."""
     if isinstance(value, Mapping):

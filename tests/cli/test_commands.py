@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from importlib.metadata import version
 from itertools import pairwise
 from pathlib import Path
 from unittest.mock import patch
@@ -24,6 +25,10 @@ PROBLEMS = Path(__file__).parents[2] / "examples" / "problems"
 def pencil(*arguments, input=None):
     result = CliRunner().invoke(app, [*map(str, arguments), "--json"], input=input, catch_exceptions=False)
     return result, [json.loads(line) for line in result.stdout.splitlines()]
+
+
+def test_version():
+    assert CliRunner().invoke(app, ["--version"]).stdout == f"pencil-hf {version('pencil-hf')}\n"
 
 
 def test_help_imports_no_heavy_library():
@@ -144,6 +149,7 @@ def test_a_wrong_model_is_caught_by_the_check(tmp_path):
         (["data", "chess", "out.jsonl"], "unknown task"),
         (["data", "sat", "out.jsonl", "--sizes", "9-3"], "rising range"),
         (["train", "chess"], "unknown recipe"),
+        (["train", "sat", "--stretch", "2"], "gpt2 has none"),
         (["train", "sat", "--sizes", "30"], "up to 20"),
         (["train", "sat", "--width", "50"], "width"),
         (["eval", "qbf", "--sizes", "15"], "too large"),
@@ -169,6 +175,8 @@ def test_a_name_never_loads_another_model_than_the_one_meant(tmp_path, monkeypat
     Path("sat/model.safetensors").write_bytes(b"cut short")
     assert "both a folder and a bundled model" in pencil("eval", "sat")[0].stderr
     assert "weights in ./sat are damaged" in pencil("eval", "./sat")[0].stderr
+    Path("sat/config.json").rename("sat/adapter_config.json")
+    assert "only an adapter" in pencil("eval", "./sat")[0].stderr
     assert "is not a model" in pencil("eval", "sat/typo")[0].stderr  # and is not looked up on the Hub
     assert pencil("solve", PROBLEMS / "pigeons.cnf", "--max-tokens", 5)[1][0]["generated_tokens"] == 5
 

@@ -168,3 +168,30 @@ def test_an_answer_is_shown_with_its_check(answer, assignment, expected):
     run = Run([], [], answer, stop_reason="end", generated_tokens=0, peak_context=0, assignment=assignment)
     text, note = _outcome(Setting("sat"), TASKS["sat"].parse(FORMULA), run)
     assert (text, "agrees" in note) == (expected, "Wrong" not in expected)
+
+
+ASKED = {"role": "user", "content": "Is [CALL] a word?"}
+EARLIER = {"role": "assistant", "content": "[CALL]gone[SEP]Yes.[RETURN]"}
+THOUGHT = "[CALL]sum[SEP]42[RETURN]"
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": [ASKED, EARLIER, ASKED], "completion": THOUGHT + " So."},
+        {"messages": [ASKED, EARLIER, ASKED, {"role": "assistant", "reasoning": THOUGHT, "content": " So."}, ASKED]},
+    ],
+)
+def test_a_chat_plays_its_last_reply(row):
+    Path("chat.jsonl").write_text(json.dumps(row))
+    assert invoke("chat.jsonl").exit_code == 0
+    run, words = embedded("chat.html")
+    prompt, trace = words[: run["promptLength"]], words[run["promptLength"] :]
+    assert " ".join(trace[:-1]).split() == ["[CALL]", "sum", "[SEP]", "42", "[RETURN]", "So."]
+    assert "Yes." in prompt
+    assert not {"gone", "[CALL]"} & set(prompt)
+
+
+def test_a_chat_without_a_reply_is_refused():
+    Path("chat.jsonl").write_text(json.dumps({"messages": [ASKED]}))
+    assert "no message from the assistant" in invoke("chat.jsonl").stderr
