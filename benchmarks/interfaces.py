@@ -49,6 +49,11 @@ def shell(*arguments, program=COMMAND):
     return lambda: subprocess.run([*program, *map(str, arguments)], check=True, capture_output=True)
 
 
+def report_option(name: str, option: str, sizes, arguments, label="") -> None:
+    """A command at each value of its option. `arguments(size)` gives the rest of its line."""
+    report(f"`pencil {name} {option}`{label}", sizes, lambda n: shell(name, *arguments(n), option, n))
+
+
 @pencil.traced
 def count_down(n):
     return pencil.tail_call(count_down, n - 1) if n else 0
@@ -157,14 +162,10 @@ def language_models(folder: Path) -> None:
 
 
 def own_task(folder: Path) -> None:
-    run = folder / "run200"
-    for name, option, sizes, arguments in [
-        ("data", "--count", (10, 1000, 10_000), lambda n: [TASK, folder / f"own{n}.jsonl"]),
-        ("train", "--steps", (20, 200), lambda n: [TASK, "--output", folder / f"run{n}"]),
-        ("eval", "--count", (1, 20, 200), lambda n: [run, "--task", TASK, "--sizes", 3]),
-    ]:
-        prepared = {n: shell(name, *arguments(n), option, n) for n in sizes}
-        report(f"`pencil {name} {option}`, own task", sizes, prepared.get)
+    own = partial(report_option, label=", own task")
+    own("data", "--count", (10, 1000, 10_000), lambda n: [TASK, folder / f"own{n}.jsonl"])
+    own("train", "--steps", (20, 200), lambda n: [TASK, "--output", folder / f"run{n}"])
+    own("eval", "--count", (1, 20, 200), lambda n: [folder / "run200", "--task", TASK, "--sizes", 3])
     report("`pencil view`, own task", [1], lambda _: shell("view", TASK, "--output", folder / "own.html"))
 
 
@@ -181,13 +182,9 @@ def commands(folder: Path) -> None:
     report("Importing transformers' GPT-2", [1], lambda _: shell("-c", imports, program=[sys.executable]), repeats=2)
     report("`pencil solve`, files", (1, 20, 200), lambda n: shell("solve", *files(n)))
     report("`pencil view`, files", [1], lambda n: shell("view", *files(n), "--output", folder / "page.html"))
-    for name, option, sizes, arguments in [
-        ("data", "--count", (10, 1000, 10_000), lambda n: ["sat", folder / f"{n}.jsonl"]),
-        ("eval", "--count", (1, 20, 200), lambda n: ["qbf", "--sizes", 5]),
-        ("train", "--steps", (1, 20), lambda n: ["sat", "--sizes", "3-5", "--output", folder / f"sat{n}"]),
-    ]:
-        prepared = {n: shell(name, *arguments(n), option, n) for n in sizes}
-        report(f"`pencil {name} {option}`", sizes, prepared.get)
+    report_option("data", "--count", (10, 1000, 10_000), lambda n: ["sat", folder / f"{n}.jsonl"])
+    report_option("eval", "--count", (1, 20, 200), lambda n: ["qbf", "--sizes", 5])
+    report_option("train", "--steps", (1, 20), lambda n: ["sat", "--sizes", "3-5", "--output", folder / f"sat{n}"])
     beavers = {6: "1RB1LB_1LA1RZ", 1035: "1RB1LC_0LA1RE_0LD0LB_1RA1RZ_1LA0RE", 7195: "1RB3LA1LA1RA_2LA1RZ3RA3RB"}
     report("`pencil turing`, steps", beavers, lambda n: shell("turing", beavers[n]))
 

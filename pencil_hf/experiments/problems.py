@@ -30,9 +30,10 @@ def draw(
 ) -> Any:
     """A problem from the test split or the training split whose fingerprint is not in `excluded`.
 
-    `varied` is false for the paper's distribution, true for any other kind of problem, or the name of a kind.
+    `varied` is false for the paper's distribution, true for any other kind of problem, or a kind's or drill's name.
     """
-    make = task.kinds[varied] if isinstance(varied, str) else task.varied_problem if varied else task.paper_problem
+    named = {**task.kinds, **task.drills}
+    make = named[varied] if isinstance(varied, str) else task.varied_problem if varied else task.paper_problem
     for _ in range(ATTEMPTS):
         problem = make(rng, size)
         try:

@@ -1,6 +1,7 @@
 """Named recipes: everything that decides a training run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from ..tasks.editions import EDITION
@@ -24,6 +25,7 @@ class Recipe:
         edition: The edition of the task.
         until_learned: Stop once the task is learned or has stalled; `steps` is then only a limit.
         stretch: The most by which a step stretches the long distances between rotary positions, at random.
+        drill: The name of a drill or a kind, from which all the varied problems then come.
     """
 
     task: str
@@ -50,11 +52,14 @@ class Recipe:
     edition: int = EDITION
     until_learned: bool = False
     stretch: float = 1.0
+    drill: str | None = None
 
     def __post_init__(self) -> None:
         choose("architecture", self.architecture, ("neox", "gpt2", "rotary"))
         if self.width % (2 * self.heads):
             raise ValueError(f"the width must be a multiple of {2 * self.heads}, not {self.width}")
+        if self.stretch > 1 and self.architecture == "gpt2":
+            raise ValueError("only rotary positions can be stretched, and gpt2 has none")
         if self.search and (self.data or not self.start_from):
             raise ValueError("the search for weak spots needs a model to start from, and fresh problems")
 
@@ -73,15 +78,19 @@ def _paper(task: str, size: int, layers: int, width: int) -> Recipe:
     return Recipe(task, steps=25_000, learning_rate=1e-3, **model, **data)  # type: ignore[arg-type]
 
 
-def _paper_trace(task: str, **settings: Any) -> Recipe:
-    """The paper's traces, for all its sizes at once, on a model that one core can train."""
-    return Recipe(task, style="paper", varied=0, ramp=0.35, rows=1, architecture="neox", **settings)
-
-
 def _further(task: str, start_from: str, size: int, **settings: Any) -> Recipe:
     """A further round for a model that has learned the trace, on every kind and size of problem."""
     return Recipe(task, start_from=start_from, min_size=1, max_size=size, ramp=0, largest=0.3, varied=0.88, **settings)
 
+
+# The paper's traces, for all its sizes at once, on models that one core can train.
+_paper_trace = partial(Recipe, style="paper", architecture="neox", ramp=0.35, learning_rate=1.2e-3)
+# Finding its place in a formula without clause numbers takes depth, and wide heads.
+_PAPER_SAT = _paper_trace("sat", 8_000, varied=0, rows=1, window=4096, context=3072, layers=6, width=160, heads=2)
+# On the paper's formulas alone, a model learns to call every wide clause true.
+_PAPER_QBF = _paper_trace(
+    "qbf", 2_400, min_size=1, max_size=5, varied=0.8, drill="false clauses", rows=5, window=384, context=1024, layers=5
+)
 
 RECIPES = {
     "sat": Recipe("sat", steps=10_000, min_size=1, max_size=20, ramp=0.25),
@@ -123,11 +132,12 @@ RECIPES = {
     "puzzle-final": _further(
         "puzzle", "runs/puzzle-wide", 6, steps=2_000, learning_rate=6e-4, context=4096, search=25, seed=3
     ),
-    "qbf-paper-trace": _paper_trace("qbf", steps=8_000, layers=4, window=1536, context=1024, learning_rate=1.5e-3),
-    # Finding its place in a formula without clause numbers takes depth, and wide heads.
-    "sat-paper-trace": _paper_trace(
-        "sat", steps=8_000, layers=6, width=160, heads=2, window=4096, context=3072, learning_rate=1.2e-3
+    "qbf-paper-trace": _PAPER_QBF,
+    "qbf-paper-trace-final": replace(
+        _PAPER_QBF, start_from="runs/qbf-paper-trace", steps=9_000, max_size=10, rows=2, window=768, varied=0.4, seed=1
     ),
+    "sat-paper-trace": _PAPER_SAT,
+    "sat-paper-trace-final": replace(_PAPER_SAT, start_from="runs/sat-paper-trace", steps=6_600, ramp=0, seed=1),
     "paper-sat": _paper("sat", size=10, layers=6, width=384),
     "paper-qbf": _paper("qbf", size=10, layers=6, width=384),
     "paper-puzzle": _paper("puzzle", size=5, layers=8, width=512),

@@ -96,7 +96,9 @@ class FreshRows(WindowedRows):
         past_limits = recipe.style == "stepwise"  # the paper's style has no words past them
         size = self._size(rng, progress, task.paper_sizes.start)
         varied: bool | str = size < task.paper_sizes.start or rng.random() < recipe.varied
-        if varied and self.shares:
+        if varied and recipe.drill:
+            varied = recipe.drill
+        elif varied and self.shares:
             [varied] = rng.choices(list(self.shares), list(self.shares.values()))
         try:
             problem = draw(

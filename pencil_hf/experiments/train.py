@@ -112,7 +112,7 @@ def fit(
         callbacks=[history, schedule, RecipeInCheckpoints(recipe)],
     )
     trainer.lr_scheduler = LambdaLR(trainer.create_optimizer(), schedule.factor)
-    if recipe.stretch > 1 and recipe.architecture != "gpt2":
+    if recipe.stretch > 1:
         trainer.add_callback(RandomStretch(model, recipe.stretch))
     trainer.remove_callback(PrinterCallback)
     trainer.accelerator.wait_for_everyone()  # each process must have found the folder empty

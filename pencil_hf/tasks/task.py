@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from random import Random
 from typing import Any, Generic, TypeVar
@@ -63,6 +63,7 @@ class Task(Generic[Problem]):
         fingerprint: The same for problems that must stay on one side of the split into training and test.
         is_right: Checks an answer exactly.
         describe: An answer as people read it.
+        drills: Kinds that are dense in one rare step of a trace. They come up only where a recipe names them.
     """
 
     name: str
@@ -77,6 +78,7 @@ class Task(Generic[Problem]):
     fingerprint: Callable[[Problem], str]
     is_right: Callable[[Problem, Any], bool]
     describe: Callable[[Any], str]
+    drills: Mapping[str, Callable[[Random, int], Problem]] = field(default_factory=dict)
 
     def varied_problem(self, rng: Random, size: int) -> Problem:
         """Draws a problem of any kind."""

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -121,6 +122,16 @@ def test_the_kinds_that_slip_come_up_more(tmp_path):
         for shares in ({"wide": 0, "parity": 1}, {"parity": 1}, {"wide": 1, "parity": 0})
     )
     assert first == same != other
+
+
+def test_a_drill_is_dense_in_wide_false_clauses():
+    def wide_false_clauses(**changes):
+        recipe = replace(RECIPES["qbf-paper-trace"], min_size=4, ramp=0, **changes)
+        rows = FreshRows(recipe, recipe.setting, tokenizer := recipe.setting.new_tokenizer())
+        text = " ".join(tokenizer.decode(rows[index]["input_ids"]) for index in range(60))
+        return len(re.findall(r"∨[^()]*∨[^()]*\) False", text))
+
+    assert wide_false_clauses(varied=1) > 3 * wide_false_clauses(varied=0) > 0
 
 
 def test_the_papers_architecture_trains_on_a_file_in_other_words(tmp_path):

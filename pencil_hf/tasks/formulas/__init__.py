@@ -6,7 +6,7 @@ from ..task import Task
 from .dimacs import parse_dimacs, parse_qdimacs
 from .formula import Formula
 from .generators import paper_qbf, paper_sat
-from .kinds import QBF_KINDS, SAT_KINDS
+from .kinds import QBF_KINDS, SAT_KINDS, false_clauses
 from .paper import PAPER_QBF, PAPER_SAT
 from .stepwise import stepwise_style
 
@@ -48,6 +48,7 @@ QBF = Task(
     from_record=Formula.from_record,
     paper_problem=paper_qbf,
     kinds=QBF_KINDS,
+    drills={"false clauses": false_clauses},
     fingerprint=Formula.fingerprint,
     is_right=_is_right,
     describe=lambda answer: "true" if answer else "false",

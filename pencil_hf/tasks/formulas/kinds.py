@@ -161,6 +161,24 @@ def _qbf(family: Callable[[Random, int, int], Clauses], rng: Random, size: int) 
     return Formula.of(clauses, _prefix(kinds))
 
 
+def false_clauses(rng: Random, size: int) -> Formula:
+    """The leaves of a decision tree, so that some clause is false at most assignments. Random wide ones seldom are."""
+    order = rng.sample(range(1, size + 1), size)
+    inner = rng.randint(min(size, 2), min(size, 5))
+
+    def leaves(path: list[int], free: list[int]) -> Clauses:
+        if not free or (path and rng.random() < 0.2):
+            # A search tries false first, so the outer variables widen a clause and leave it false.
+            outer = rng.sample(order[:-inner], rng.choice([0, rng.randint(0, size - inner)]))
+            return [rng.sample(path + outer, len(path + outer))]
+        variable, *rest = rng.sample(free, len(free))
+        return leaves([*path, variable], rest) + leaves([*path, -variable], rest)
+
+    clauses, share = leaves([], order[-inner:]), rng.choice([0, 0.15, 0.5])
+    kept = rng.sample(clauses, min(len(clauses), rng.randint(1, 3 * size)))
+    return Formula.of(kept, [(FOR_ALL if rng.random() < share else EXISTS, variable) for variable in order])
+
+
 def _prefix(kinds: dict[int, str]) -> list[tuple[str, int]]:
     return [(kind, variable) for variable, kind in kinds.items()]
 
