@@ -46,7 +46,12 @@ def report(name: str, sizes, prepare, repeats=1) -> None:
 
 
 def shell(*arguments, program=COMMAND):
-    return lambda: subprocess.run([*program, *map(str, arguments)], check=True, capture_output=True)
+    def run():
+        ended = subprocess.run([*program, *map(str, arguments)], capture_output=True, text=True, check=False)
+        if ended.returncode and "exact check shows" not in ended.stdout:  # a model's slip is timed like an answer
+            raise RuntimeError(ended.stderr)
+
+    return run
 
 
 def report_option(name: str, option: str, sizes, arguments, label="") -> None:

@@ -25,7 +25,7 @@ class Recipe:
         edition: The edition of the task.
         until_learned: Stop once the task is learned or has stalled; `steps` is then only a limit.
         stretch: The most by which a step stretches the long distances between rotary positions, at random.
-        drill: The name of a drill or a kind, from which all the varied problems then come.
+        drill: One of the task's drills, from which all the varied problems then come.
     """
 
     task: str
@@ -58,6 +58,8 @@ class Recipe:
         choose("architecture", self.architecture, ("neox", "gpt2", "rotary"))
         if self.width % (2 * self.heads):
             raise ValueError(f"the width must be a multiple of {2 * self.heads}, not {self.width}")
+        if self.drill and self.search:
+            raise ValueError("the search shares out the varied problems, which a drill already does")
         if self.stretch > 1 and self.architecture == "gpt2":
             raise ValueError("only rotary positions can be stretched, and gpt2 has none")
         if self.search and (self.data or not self.start_from):
@@ -131,6 +133,11 @@ RECIPES = {
     "puzzle-wide": _further("puzzle", "runs/puzzle-polish", 6, steps=4_000, learning_rate=2e-3, context=4096, seed=2),
     "puzzle-final": _further(
         "puzzle", "runs/puzzle-wide", 6, steps=2_000, learning_rate=6e-4, context=4096, search=25, seed=3
+    ),
+    "puzzle-crowded": replace(
+        _further("puzzle", "runs/puzzle-final", 6, steps=2_000, learning_rate=4e-4, context=4096, rows=6, seed=5),
+        largest=0.75,
+        drill="crowded",
     ),
     "qbf-paper-trace": _PAPER_QBF,
     "qbf-paper-trace-final": replace(

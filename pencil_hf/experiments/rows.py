@@ -135,6 +135,8 @@ class Material(NamedTuple):
 
 def fresh_material(recipe: Recipe, setting: Setting, exclude: Collection[Path]) -> Material:
     task, tokenizer = setting.problems, setting.new_tokenizer()
+    if recipe.drill and recipe.drill not in task.drills:
+        raise ValueError(f"edition {setting.edition} of {task.name} has no drill {recipe.drill!r}")
     # A size that the task does not have fails here, and not when the ramp gets there.
     task.styles["stepwise"].check(task.paper_problem(Random(0), max(recipe.max_size, task.paper_sizes.start)))
     excluded = set()

@@ -23,7 +23,7 @@ def _first(task: Task, varied: Callable[[Random, int], Any], **styles: Style) ->
         styles["stepwise"].check(problem)
         return " ".join(styles["stepwise"].prompt(problem))
 
-    return replace(task, styles={**task.styles, **styles}, kinds={"mixed": varied}, fingerprint=fingerprint)
+    return replace(task, styles={**task.styles, **styles}, kinds={"mixed": varied}, drills={}, fingerprint=fingerprint)
 
 
 def _to_100_clauses(style: Style) -> Style:

@@ -1,7 +1,7 @@
 """Cuts text at its natural boundaries, to a number of tokens."""
 
 import re
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from collections.abc import Callable, Iterator
 
 Count = Callable[[str], int]
@@ -13,29 +13,33 @@ BOUNDARIES = [
     re.compile(r"(?<=\S)(?= )"),
 ]
 CODE = re.compile(r"```.*?```", re.DOTALL)
+AIMED_TRIES = 5
 
 
 def head(text: str, most: int, count: Count) -> str:
     """The start of `text` in at most `most` tokens, up to the strongest boundary that fills half of them."""
     span = 8 * max(most, 1)  # look at no more of a long text than is needed
-    while span < len(text) and count(text[:span]) <= most:
+    while True:
+        start = text[:span]
+        for cuts in _cuts(start):
+            length = _longest([*cuts, len(start)], most, lambda length: count(text[:length]))
+            if length == len(start):
+                break
+            if length and 2 * count(text[:length]) >= most:
+                return text[:length]
+        else:
+            return ""
+        if start == text:
+            return text
         span *= 2
-    if span >= len(text) and count(text) <= most:
-        return text
-    text = text[:span]
-    for cuts in _cuts(text):
-        fitting = bisect_right(cuts, most, key=lambda cut: count(text[:cut]))
-        if fitting and 2 * count(block := text[: cuts[fitting - 1]]) >= most:
-            return block
-    return ""
 
 
 def tail(text: str, most: int, count: Count) -> str:
     """The end of `text` in at most `most` tokens, from the strongest boundary that fills half of them."""
     best = ""
     for cuts in _cuts(text):
-        first = bisect_left(cuts, True, key=lambda cut: count(text[cut:]) <= most)
-        best = text[cuts[first] :] if first < len(cuts) else best
+        length = _longest([len(text) - cut for cut in reversed(cuts)], most, lambda length: count(text[-length:]))
+        best = text[-length:] if length else best
         if 2 * count(best) >= most:
             break
     return best
@@ -48,6 +52,22 @@ def split_last(text: str) -> tuple[str, str]:
         if cuts := _inner(boundary, without_code):
             return text[: cuts[-1]], text[cuts[-1] :]
     return "", text
+
+
+def _longest(lengths: list[int], most: int, tokens_in: Callable[[int], int]) -> int:
+    """The last of these rising lengths that holds at most `most` tokens, or 0.
+
+    Counting is the cost, so it first aims by the characters to a token seen so far, and bisects only if that fails.
+    """
+    low, high, rate = 0, len(lengths), 4.0
+    for _ in range(AIMED_TRIES):
+        if low < high:
+            index = max(low, bisect_right(lengths, most * rate, low, high) - 1)
+            tokens = tokens_in(lengths[index])
+            low, high = (index + 1, high) if tokens <= most else (low, index)
+            rate = lengths[index] / max(tokens, 1)
+    fitting = bisect_right(lengths, most, low, high, key=tokens_in)
+    return lengths[fitting - 1] if fitting else 0
 
 
 def _cuts(text: str) -> Iterator[list[int]]:

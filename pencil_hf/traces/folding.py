@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import groupby
 from typing import Any
 
@@ -42,6 +43,8 @@ class Converter:
         self.max_context, self.summary_tokens = max_context, summary_tokens
         self.limit = max_context or encode.tokenizer.model_max_length
         self.call, self.sep, self.ret = encode.text.spellings
+        # The search for a cut has already counted the block and the summary that it settles on.
+        self._count = lru_cache(maxsize=64)(lambda text: len(encode.text.continuation(self._escape(text))))
 
     def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
         """Takes a row with the standard columns. Adds the context that it needs now, and that it needed before."""
@@ -192,9 +195,6 @@ class Converter:
 
     def _peak(self, turns: list[tuple[list[int], list[int]]]) -> int:
         return max(replay(prompt, trace, self.encode.markers).peak_context for prompt, trace in turns)
-
-    def _count(self, text: str) -> int:
-        return len(self.encode.text.continuation(self._escape(text)))
 
     def _escape(self, text: str) -> str:
         return escape(text, self.encode.tokenizer)

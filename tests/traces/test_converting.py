@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 
 from pencil_hf import EndpointSummarizer, ModelSummarizer, chat_prompt_ids, convert_cot, dry_run, tokenize_traces
 from pencil_hf.cli import app
-from pencil_hf.traces.blocks import head, split_last, tail
+from pencil_hf.traces.blocks import _longest, head, split_last, tail
 from pencil_hf.traces.encoding import TraceEncoder
 
 TOKENIZER = enabled(context=100_000)[1]
@@ -47,6 +47,14 @@ def test_text_is_cut_at_its_strongest_boundary():
     ]
     assert [tail(text, most, len) for most in (10, 20)] == ["Seven.", "Five six.\n\nSeven."]
     assert split_last("So:\n\n```\na\n\nb\n```\n") == ("So:\n\n", "```\na\n\nb\n```\n")
+
+
+@given(st.lists(st.sampled_from([0, 0, 0, 1, 40])), st.integers(0, 60))
+@settings(derandomize=True)
+def test_aiming_finds_the_cut_that_trying_each_would(costs, most):
+    lengths = list(range(1, len(costs) + 1))
+    fitting = [length for length in lengths if sum(costs[:length]) <= most]
+    assert _longest(lengths, most, lambda length: sum(costs[:length])) == max(fitting, default=0)
 
 
 separators = st.sampled_from([" ", ". ", "\n", "\n\n", "", " [SEP]", "[RETURN] ", "é。"])

@@ -4,7 +4,7 @@ from typing import Any
 
 from ..task import Task
 from .generators import paper_puzzle
-from .kinds import KINDS
+from .kinds import KINDS, crowded
 from .paper import PAPER
 from .puzzle import Puzzle
 from .reader import parse_puzzle, puzzle_from_record
@@ -32,6 +32,7 @@ PUZZLE = Task(
     from_record=puzzle_from_record,
     paper_problem=paper_puzzle,
     kinds=KINDS,
+    drills={"crowded": crowded},
     fingerprint=Puzzle.fingerprint,
     is_right=Puzzle.is_right,
     describe=_describe,

@@ -70,8 +70,14 @@ def _contradictory(author: Author) -> list[Clue]:
     return _true_clues(author, rng.randint(0, rng.choice([5, SAYABLE_CLUES - len(wild)]))) + wild
 
 
-def _puzzle(family: Callable[[Author], list[Clue]], rng: Random, size: int) -> Puzzle:
-    houses, categories = any_shape(rng, size)
+def _many_clues(author: Author) -> list[Clue]:
+    rng = author.rng
+    kinds = rng.choice([author.kinds, list(RELATIONS), rng.sample(list(RELATIONS), rng.randint(1, 4))])
+    return _true_clues(author, rng.randint(SAYABLE_CLUES // 2, SAYABLE_CLUES), kinds)
+
+
+def _puzzle(family: Callable[[Author], list[Clue]], rng: Random, size: int, square: bool = False) -> Puzzle:
+    houses, categories = (size, size) if square else any_shape(rng, size)
     kinds = ["at", *["same"] * rng.randint(0, 6), *rng.choices(list(RELATIONS), k=12)]
     author = Author(rng, houses, categories, kinds)
     if rng.random() < 0.1:  # as people make up a puzzle: with the values listed in their houses' order
@@ -96,3 +102,10 @@ KINDS: dict[str, Callable[[Random, int], Puzzle]] = {
     "mixed": varied_puzzle,
     **{name: partial(_puzzle, family) for name, family in FAMILIES.items()},
 }
+
+
+def crowded(rng: Random, size: int) -> Puzzle:
+    """Full grids, whose items' latest sets lie among many stale ones. A third are of any kind, lest it be forgotten."""
+    if rng.random() < 1 / 3:
+        return rng.choice(list(KINDS.values()))(rng, size)
+    return _puzzle(rng.choice([_many_clues, _many_clues, _one_solution]), rng, size, square=True)
