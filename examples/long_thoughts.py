@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingA
 import pencil_hf as pencil
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BF16 = pencil.has_fast_bfloat16()
 RULE = "At each step, add the code's first two digits, append the sum's last digit, and drop the first digit."
 # How many steps a solution takes, and for a test how many problems it has.
 LESSONS = range(2, 19)
@@ -74,7 +75,7 @@ def train(folder, tokens, convert):
 
     markers = pencil.marker_rows(model)
     lora = LoraConfig(r=8, lora_alpha=32, target_modules="all-linear", trainable_token_indices=markers)
-    model = get_peft_model(model, lora)
+    model = get_peft_model(model if BF16 else model.float(), lora)
     args = TrainingArguments(
         folder,
         num_train_epochs=1,
@@ -82,7 +83,7 @@ def train(folder, tokens, convert):
         learning_rate=1e-3,
         adam_beta2=0.95,
         warmup_steps=0.05,
-        bf16=True,
+        bf16=BF16,
         use_cpu=not torch.accelerator.is_available(),
         logging_steps=20,
         save_strategy="no",

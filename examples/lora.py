@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingA
 import pencil_hf as pencil
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BF16 = pencil.has_fast_bfloat16()
 WORDS = re.findall(r"\w+", "cat dog fish bird horse cow sheep pig tree rock river cloud star moon fire snow rain wind")
 WORDS += re.findall(r"\w+", "book door chair table cup key box ball car boat train road bread milk egg rice salt tea")
 
@@ -61,7 +62,7 @@ def main(folder, steps=240, tests=50):
     test, train = rows[:tests], rows[tests:]
 
     tokenizer = AutoTokenizer.from_pretrained(BASE, padding_side="left")
-    model = AutoModelForCausalLM.from_pretrained(BASE, dtype="bfloat16")
+    model = AutoModelForCausalLM.from_pretrained(BASE, dtype="bfloat16" if BF16 else "float32")
     pencil.enable_pencil(model, tokenizer)
     print(pencil.dry_run(test, tokenizer))
     before = evaluate(model, tokenizer, test)
@@ -77,7 +78,7 @@ def main(folder, steps=240, tests=50):
         per_device_train_batch_size=4,
         learning_rate=1e-3,
         warmup_steps=0.05,
-        bf16=True,
+        bf16=BF16,
         use_cpu=not torch.accelerator.is_available(),
         logging_steps=20,
         save_strategy="no",

@@ -27,8 +27,10 @@ if TYPE_CHECKING:
     from .traces.trace import Trace
     from .training.collator import PencilCollator
     from .training.lora import marker_rows
+    from .training.muon import muon
+    from .training.precision import has_fast_bfloat16
     from .training.rewards import ShortContextReward
-    from .training.small_model import muon, small_gpt2
+    from .training.small_model import small_gpt2
     from .viewer.live import LiveView
     from .viewer.page import view
 
@@ -55,8 +57,9 @@ _MODULES = {
     "escape": ".core.markers",
     "evaluate": ".evaluation",
     "evaluate_task": ".evaluation.own",
+    "has_fast_bfloat16": ".training.precision",
     "marker_rows": ".training.lora",
-    "muon": ".training.small_model",
+    "muon": ".training.muon",
     "reduce": ".core.rule",
     "small_gpt2": ".training.small_model",
     "tail_call": ".traces.recursion",
@@ -90,6 +93,7 @@ __all__ = [
     "escape",
     "evaluate",
     "evaluate_task",
+    "has_fast_bfloat16",
     "marker_rows",
     "muon",
     "reduce",

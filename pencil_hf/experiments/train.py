@@ -23,7 +23,9 @@ from transformers import (
 from ..hf.enable import enable_pencil
 from ..solving import choose_device
 from ..training.collator import PencilCollator
-from ..training.small_model import muon, neox_config, small_gpt2, small_neox
+from ..training.muon import muon
+from ..training.precision import has_fast_bfloat16
+from ..training.small_model import neox_config, small_gpt2, small_neox
 from .card import describe_run
 from .history import HISTORY_FILE, History, continued, wrong_tokens
 from .recipes import Recipe
@@ -199,9 +201,3 @@ def _arguments(
     if device.type == "cuda":
         torch.cuda.set_device(device)
     return arguments
-
-
-def has_fast_bfloat16(device: torch.device | None = None) -> bool:
-    if (kind := choose_device(device).type) != "cpu":
-        return kind == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))

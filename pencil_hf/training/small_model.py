@@ -1,4 +1,4 @@
-"""Stock small models, started and optimised so that they learn an algorithm in minutes."""
+"""Stock small models, started so that they learn an algorithm in minutes."""
 
 import math
 from typing import Any
@@ -9,7 +9,6 @@ from transformers import (
     GPT2LMHeadModel,
     GPTNeoXConfig,
     GPTNeoXForCausalLM,
-    PreTrainedModel,
     PreTrainedTokenizerBase,
 )
 
@@ -110,29 +109,3 @@ def _aim(attention: Any, head: int, frequencies: torch.Tensor, back: int, gain: 
         rows, columns = slice(pair, pair + pairs + 1, pairs), slice(2 * slot, 2 * slot + 2)
         key[rows, columns] = gain * torch.eye(2)
         query[rows, columns] = gain * torch.tensor([[cos, -sin], [sin, cos]])
-
-
-class MuonWithAdamW(torch.optim.Optimizer):
-    """Muon for the matrices inside the blocks and AdamW for the rest, as the one optimizer that `Trainer` takes."""
-
-    def __init__(self, matrices: list[torch.nn.Parameter], others: list[torch.nn.Parameter], lr: float) -> None:
-        self.parts = [
-            torch.optim.Muon(matrices, lr=lr, weight_decay=0.01, adjust_lr_fn="match_rms_adamw"),
-            torch.optim.AdamW(others, lr=lr, betas=(0.9, 0.98), weight_decay=0.0, fused=True),
-        ]
-        super().__init__([part.param_groups[0] for part in self.parts], {"lr": lr})
-
-    def step(self, closure: None = None) -> None:  # type: ignore[override]
-        for part, group in zip(self.parts, self.param_groups, strict=True):
-            # Loading a checkpoint replaces the groups and the state, so the parts are handed them at each step.
-            part.param_groups, part.state = [group], self.state
-            part.step()
-
-
-def muon(model: PreTrainedModel, lr: float = 2e-3) -> torch.optim.Optimizer:
-    """The optimizer for a small model: `Trainer(..., optimizers=(muon(model), None))`."""
-    tables = {id(model.get_input_embeddings().weight), id(model.get_output_embeddings().weight)}
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    matrices = [parameter for parameter in trained if parameter.ndim == 2 and id(parameter) not in tables]
-    others = [parameter for parameter in trained if parameter.ndim != 2 or id(parameter) in tables]
-    return MuonWithAdamW(matrices, others, lr)
