@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -54,10 +55,12 @@ class TextEncoder:
         unescape = False
         if WORD_JOINER in text:
             backend = _backend(self.tokenizer, len(self.tokenizer), unescape=True)
-            unescaped = backend.encode(text, add_special_tokens=False).ids
             # A vocabulary of whole words has no way to spell a marker as text, so there the escape stays.
-            if unescape := self._count_markers(unescaped) == written:
-                ids = unescaped
+            with suppress(Exception):  # the only type that `tokenizers` raises, here for an unknown word
+                unescaped, unknown = backend.encode(text, add_special_tokens=False).ids, self.tokenizer.unk_token_id
+                is_known = unescaped.count(unknown) <= ids.count(unknown)
+                if unescape := is_known and self._count_markers(unescaped) == written:
+                    ids = unescaped
         if any(written) and _changes_spaces(self.tokenizer):
             backend = _backend(self.tokenizer, len(self.tokenizer), unescape=unescape, keep_spaces=True)
             ids = self._take_after_markers(ids, backend.encode(text, add_special_tokens=False).ids)

@@ -165,3 +165,12 @@ def test_a_stream_whose_rows_have_different_columns(tokenizer):
     assert list(tokenize_traces(IterableDataset.from_generator(rows.__iter__), tokenizer, window=9)) == list(
         tokenize_traces(rows, tokenizer, window=9)
     )
+
+
+@pytest.mark.parametrize("unknown", [[], ["[UNK]"]])
+def test_marker_text_inside_a_word_stays_that_word(unknown):
+    word, rows = escape("'[CALL]'"), [{"prompt": "q", "completion": answering(" '[CALL]'")}]
+    tokenizer = word_tokenizer([*unknown, *rows])
+    tokenizer.unk_token = unknown[0] if unknown else None
+    _, trace = one(tokenizer, **rows[0])
+    assert tokenizer.convert_ids_to_tokens(trace[:-1]) == ["[CALL]", word, "[SEP]", word, "[RETURN]"]
