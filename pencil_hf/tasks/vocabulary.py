@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
 START, END_OF_PROMPT, END = "<|startoftext|>", "<|endofprompt|>", "<|endoftext|>"
-WORD = re.compile(r"\n|\S+")
+# The same words for `tokenizers` and for `re`, to which alone four control characters are white space.
+WORD_PATTERN, WORD = r"\n|\S+", re.compile(r"\n|[\S\x1c-\x1f]+")
 SPECIAL_WORDS = (END, START, END_OF_PROMPT, CALL, SEP, RETURN)
 # The rule only compares tokens, so it works on words as on ids.
 WORD_MARKERS = Markers(CALL, SEP, RETURN)  # type: ignore[arg-type]
@@ -51,7 +52,7 @@ def word_tokenizer(words: Iterable[Any]) -> "PreTrainedTokenizerFast":
     ids = {word: index for index, word in enumerate(vocabulary)}
     # The unknown token is not in the vocabulary, so an unknown word raises.
     tokenizer = Tokenizer(models.WordLevel(ids, unk_token="[UNK]"))
-    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(WORD.pattern), behavior="removed", invert=True)
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(WORD_PATTERN), behavior="removed", invert=True)
     tokenizer.post_processor = processors.TemplateProcessing(f"{START} $A", special_tokens=[(START, ids[START])])
     wrapped = PreTrainedTokenizerFast(
         tokenizer_object=tokenizer,

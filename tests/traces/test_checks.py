@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from tiny_text import fib_rows
 
 from pencil_hf import Trace, dry_run, tokenize_traces, traced, word_tokenizer
+from pencil_hf.tasks.vocabulary import tokens_in
 
 WORDS = word_tokenizer("q a b c")
 
@@ -125,3 +126,10 @@ def test_word_tokenizer_takes_words_integers_text_and_rows():
     for wrong in "hello", [1.5], [{"messages": []}]:
         with pytest.raises(TypeError, match="word_tokenizer"):
             words(wrong)
+
+
+def test_a_word_tokenizer_reads_its_own_rows_whatever_their_white_space():
+    spaces = [character for character in map(chr, range(0x3001)) if character.isspace()]
+    rows = [{"prompt": "q", "completion": "".join(f"{n}{space}" for n, space in enumerate(spaces))}]
+    tokenizer = word_tokenizer(rows)
+    assert tokenizer.tokenize(rows[0]["completion"]) == tokens_in(rows[0]["completion"])
