@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ..core.rule import DEFAULT_BUDGET
+from ..experiments.records import naming, read_records, trace_of
 from ..tasks.own import OwnTask, Row, in_mode, trained_for
 from ..tasks.task_file import is_task_file
 from ..traces.messages import conversation
@@ -61,7 +62,8 @@ def view(
         if model:
             page = _continue_record(record, model, device, budget, title)
         else:
-            page = view_text(*prompt_and_trace(record), title=title)
+            with naming(title):
+                page = view_text(*prompt_and_trace(record), title=title)
     else:
         page = _solve(file, model, device, budget)
     page.save(output, overwrite=overwrite)
@@ -121,8 +123,6 @@ def _example(file: Path, size: int | None, row: int) -> Row:
 
 
 def _record(file: Path, row: int) -> Row:
-    from ..experiments.records import read_records, trace_of
-
     count = 0
     for count, record in enumerate(read_records(file, lambda row: row if conversation(row) else trace_of(row)), 1):
         if count > row:
@@ -140,11 +140,9 @@ def _continue_record(record: Row, source: str, device: str | None, budget: int, 
     from ..traces.encoding import TraceEncoder
 
     model, tokenizer = load_with_tokenizer(source, device)
-    try:
+    with naming(title):
         row = record if conversation(record) else in_mode(record, trained_for(model.config)[0])
         *_, (prompt, reference) = TraceEncoder(tokenizer)(row)
-    except ValueError as error:
-        raise ValueError(f"{title}: {error}") from None
     enable_pencil(model, tokenizer)  # after the encoder, which refuses a model that has never had markers
     input_ids = torch.tensor([prompt], device=model.device)
     run = model.generate(

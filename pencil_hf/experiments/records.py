@@ -53,12 +53,12 @@ def read_records(path: Path, convert: Callable[[dict[str, Any]], Item]) -> Itera
         if not isinstance(rows := load_from_disk(str(path)), Dataset):
             raise ValueError(f"{path} holds several splits; give the folder of one: {', '.join(rows)}")
         for number, row in enumerate(rows):
-            with _naming(f"{path}, row {number}"):
+            with naming(f"{path}, row {number}"):
                 yield convert(row)
         return
     with path.open("rb") as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES + 1), b""), 1):
-            with _naming(f"{path}, line {number}"):
+            with naming(f"{path}, line {number}"):
                 if len(line) > MAX_LINE_BYTES:
                     raise ValueError(f"longer than the limit of {MAX_LINE_BYTES:,} bytes")
                 if text := line.decode("utf-8-sig").strip():
@@ -72,7 +72,8 @@ def _as_object(value: Any) -> dict[str, Any]:
 
 
 @contextmanager
-def _naming(place: str) -> Iterator[None]:
+def naming(place: str) -> Iterator[None]:
+    """Raises what is wrong with the input as a `ValueError` that opens with its place."""
     try:
         yield
     except UnicodeDecodeError:

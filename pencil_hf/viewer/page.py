@@ -93,6 +93,7 @@ def view(
 
 def view_text(prompt: str, trace: str, *, title: str) -> Page:
     """A page for a trace that has no tokenizer: one token a word, and white space as written."""
+    (prompt + trace).encode()  # refuses half a character by name, where the tokenizer would raise TypeError
     tokenizer = word_tokenizer(words_in(f"{prompt} {trace}"))
     given, written = prompt_ids(tokenizer, prompt), _within_limit(trace_ids(tokenizer, "trace", trace, prompt))
     tokens = as_written(tokenizer, given + written, START + prompt + trace + END)

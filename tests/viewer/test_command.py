@@ -195,3 +195,19 @@ def test_a_chat_plays_its_last_reply(row):
 def test_a_chat_without_a_reply_is_refused():
     Path("chat.jsonl").write_text(json.dumps({"messages": [ASKED]}))
     assert "no message from the assistant" in invoke("chat.jsonl").stderr
+
+
+@pytest.mark.parametrize(
+    ("message", "cause"),
+    [({**ASKED, "role": "User"}, "the role 'User'"), ({**ASKED, "content": "\ud83d"}, "surrogates")],
+)
+def test_a_bad_chat_is_refused_with_its_place(message, cause):
+    Path("chat.jsonl").write_text(json.dumps({"messages": [message, EARLIER]}))
+    assert re.match(f"error: chat.jsonl, row 0: .*{cause}", invoke("chat.jsonl").stderr)
+
+
+def test_a_tool_call_may_quote_a_marker():
+    call = {"function": {"name": "find", "arguments": {"text": "[CALL]"}}}
+    Path("chat.jsonl").write_text(json.dumps({"messages": [ASKED, {"role": "assistant", "tool_calls": [call]}]}))
+    assert invoke("chat.jsonl").exit_code == 0
+    assert shown("chat.html", "answer").replace("\u2060", "") == "Called find with {'text': '[CALL]'}"
