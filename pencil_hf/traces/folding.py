@@ -162,7 +162,7 @@ class Converter:
                 break  # there is nothing to fold that would make room
             if block == thought and not last and self._count(call.work + block) <= call.summary_tokens:
                 return block, None
-            summary = self._summary(call, call.work + block)
+            summary = self._summary(call, call.work + block, closing=last and block == thought)
             reserved = self._count(summary)
             # With no room for a block, a fold has to make some.
             fits = reserved + self._count(block) <= room if block else not thought or reserved < self._count(call.work)
@@ -170,9 +170,11 @@ class Converter:
                 return block, summary
         raise ValueError(f"a summary of {reserved:,} tokens leaves no room to think in a context of {call.end:,}")
 
-    def _summary(self, call: _Call, work: str) -> str:
+    def _summary(self, call: _Call, work: str, *, closing: bool) -> str:
         if self.summarize is None:
-            return tail(work, min(call.summary_tokens, max(self._count(work) // 2, LEAST_ROOM)), self._count) or work
+            most = min(call.summary_tokens, max(self._count(work) // 2, LEAST_ROOM))
+            # Only the last summary may be all of the work: a tail call that changes nothing repeats its context.
+            return work if closing and self._count(work) <= most else tail(work, most, self._count) or work
         summary = self.summarize(call.problem, work, call.summary_tokens)
         if not isinstance(summary, str) or not summary.strip():
             raise ValueError(f"the summarizer gave {summary!r}, not a summary")

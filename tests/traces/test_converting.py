@@ -348,3 +348,8 @@ def test_real_thoughts(corpus):
         [row] = convert_cot([source], TOKENIZER)
         given = [segment["text"].strip() + "\n\n" for segment in source["segments"] if segment["type"] == "summary"]
         assert summaries(row["completion"]) == given and row["peak_context"] < row["cot_context"]
+
+
+def test_a_short_thought_is_its_own_summary():
+    [row] = convert_cot([{"prompt": "6 x 7?", "reasoning": "It is 42.", "answer": "42"}], TOKENIZER)
+    assert row["completion"] == "[CALL]It is 42.[SEP]It is 42.[RETURN]\n\n42"
