@@ -3,6 +3,7 @@ from copy import deepcopy
 import pytest
 import torch
 
+from pencil_hf import has_fast_bfloat16
 from pencil_hf.training.muon import MuonWithAdamW
 
 SHAPES = [(48, 16), (16, 16), (16, 64), (16,)]
@@ -43,3 +44,9 @@ def test_muon_moves_as_torchs_does_and_continues_from_its_state(monkeypatch, in_
 
     for move, expected in zip(moves(ours, [optimizer], seed=2), moves(theirs, stock, seed=2), strict=True):
         assert (move - expected).norm() < 0.05 * expected.norm()
+
+
+@pytest.mark.parametrize("native", [False, True])
+def test_a_device_may_be_given_by_its_name(monkeypatch, native):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": native})
+    assert has_fast_bfloat16("cpu") is has_fast_bfloat16(torch.device("cpu")) is native
