@@ -86,7 +86,7 @@ def convert(
 
 def _read(source: Path) -> Any:
     """Whole, so that a fault in the file shows before any summary is paid for."""
-    from ..experiments.records import read_records
+    from ..experiments.records import load_split, read_records
 
     if source.suffix.lower() == ".parquet":
         from datasets import Dataset
@@ -94,11 +94,7 @@ def _read(source: Path) -> Any:
 
         return Dataset(read_table(source))
     if source.is_dir():
-        from datasets import Dataset, load_from_disk
-
-        if not isinstance(rows := load_from_disk(str(source)), Dataset):
-            raise ValueError(f"{source} holds several splits; give the folder of one: {', '.join(rows)}")
-        return rows
+        return load_split(source)
     with source.open("rb") as file:
         is_array = file.read(1024).removeprefix(BOM_UTF8).lstrip().startswith(b"[")
     if is_array or source.suffix.lower() == ".json":

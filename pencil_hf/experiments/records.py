@@ -20,20 +20,13 @@ def read_problems(path: Path, task: Task) -> list[Any]:
     return list(read_records(path, lambda record: problem_of(record, task)))
 
 
-def read_traces(path: str | Path) -> Iterator[dict[str, str]]:
-    """Yields a `"prompt"` and a `"completion"` for each line, as `tokenize_traces` takes them.
-
-    A line has those two fields, or a `"text"` that holds both, as in the data.jsonl files of the paper's authors.
-    """
-    return read_records(Path(path), trace_of)
-
-
 def problem_of(record: dict[str, Any], task: Task) -> Any:
     problem = record.get("problem", record)
     return task.from_record(_as_object(json.loads(problem) if isinstance(problem, str) else problem))
 
 
 def trace_of(record: dict[str, Any]) -> dict[str, str]:
+    """A row for `tokenize_traces`. The data.jsonl files of the paper's authors hold both its fields in one `"text"`."""
     if isinstance(record.get("text"), str) and "completion" not in record:
         prompt, found, completion = record["text"].removeprefix(START).removesuffix(END).partition(END_OF_PROMPT)
         if not found:
@@ -48,11 +41,7 @@ def trace_of(record: dict[str, Any]) -> dict[str, str]:
 def read_records(path: Path, convert: Callable[[dict[str, Any]], Item]) -> Iterator[Item]:
     """Yields `convert(record)` for each line or row. Whatever is wrong with one raises `ValueError` with its place."""
     if path.is_dir():
-        from datasets import Dataset, load_from_disk
-
-        if not isinstance(rows := load_from_disk(str(path)), Dataset):
-            raise ValueError(f"{path} holds several splits; give the folder of one: {', '.join(rows)}")
-        for number, row in enumerate(rows):
+        for number, row in enumerate(load_split(path)):
             with naming(f"{path}, row {number}"):
                 yield convert(row)
         return
@@ -63,6 +52,15 @@ def read_records(path: Path, convert: Callable[[dict[str, Any]], Item]) -> Itera
                     raise ValueError(f"longer than the limit of {MAX_LINE_BYTES:,} bytes")
                 if text := line.decode("utf-8-sig").strip():
                     yield convert(_as_object(json.loads(text)))
+
+
+def load_split(folder: Path) -> Any:
+    """The one `Dataset` that `save_to_disk` wrote."""
+    from datasets import Dataset, load_from_disk
+
+    if not isinstance(rows := load_from_disk(str(folder)), Dataset):
+        raise ValueError(f"{folder} holds several splits; give the folder of one: {', '.join(rows)}")
+    return rows
 
 
 def _as_object(value: Any) -> dict[str, Any]:

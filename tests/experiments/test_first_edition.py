@@ -11,7 +11,7 @@ from pencil_hf import tokenize_traces
 from pencil_hf.experiments.data import Examples, write_examples
 from pencil_hf.experiments.history import read_history
 from pencil_hf.experiments.recipes import RECIPES, Recipe
-from pencil_hf.experiments.records import read_traces
+from pencil_hf.experiments.records import read_records, trace_of
 from pencil_hf.experiments.rows import FreshRows, saved_material
 from pencil_hf.experiments.train import train
 from pencil_hf.solving import Solver
@@ -93,5 +93,5 @@ def test_paper_style_puzzles_whose_context_recurs_still_train(tmp_path):
     setting = Setting("puzzle", "paper", edition=1)
     write_examples(Examples(setting, range(3, 5), varied=0.5), 4, file := tmp_path / "old.jsonl")
     with pytest.raises(ValueError, match="recurs"):
-        tokenize_traces(list(read_traces(file)), setting.new_tokenizer())
+        tokenize_traces(list(read_records(file, trace_of)), setting.new_tokenizer())
     assert len(saved_material(replace(PUZZLE, data=str(file)), setting).train_rows) >= 3

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from pencil_hf.core.rule import replay
-from pencil_hf.experiments.records import read_problems, read_traces
+from pencil_hf.experiments.records import read_problems, read_records, trace_of
 from pencil_hf.tasks import TASKS, task_of_file
 from pencil_hf.tasks.formulas.formula import Formula
 from pencil_hf.tasks.setting import Setting
@@ -28,7 +28,7 @@ def formula_in(prompt):
 
 @pytest.mark.parametrize("task", TASKS)
 def test_the_rule_reproduces_each_record(corpus, task):
-    traces = read_traces(corpus / "paper" / f"{task}_traces.jsonl")
+    traces = read_records(corpus / "paper" / f"{task}_traces.jsonl", trace_of)
     for record, trace in zip(records(corpus, f"{task}_traces"), traces, strict=True):
         prompt, completion = [START, *WORD.findall(trace["prompt"])], [*WORD.findall(trace["completion"]), END]
         run = replay(prompt, completion, WORD_MARKERS)
@@ -40,7 +40,7 @@ def test_the_rule_reproduces_each_record(corpus, task):
 @pytest.mark.parametrize("task", ["sat", "qbf"])
 def test_the_paper_style_reproduces_each_trace(corpus, task):
     setting = Setting(task, "paper")
-    for trace in read_traces(corpus / "paper" / f"{task}_traces.jsonl"):
+    for trace in read_records(corpus / "paper" / f"{task}_traces.jsonl", trace_of):
         formula = formula_in(trace["prompt"])
         assert setting.prompt(formula)[1:] == trace["prompt"].split()
         assert setting.completion(formula)[:-1] == trace["completion"].split()

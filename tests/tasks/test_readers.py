@@ -10,7 +10,7 @@ from datasets import Dataset, DatasetDict
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pencil_hf.experiments.records import read_problems, read_traces
+from pencil_hf.experiments.records import read_problems, read_records, trace_of
 from pencil_hf.tasks import TASKS, task_of_file, task_of_text
 from pencil_hf.tasks.files import MAX_FILE_BYTES
 from pencil_hf.tasks.formulas.formula import Formula
@@ -139,7 +139,7 @@ def test_json_lines_as_people_save_them(tmp_path):
     path = tmp_path / "data.jsonl"
     path.write_bytes('\ufeff{"text": "é <|endofprompt|> b"}\r\n\r\n{"prompt": "c", "completion": "d"}'.encode())
     expected = [{"prompt": "é <|endofprompt|>", "completion": "b"}, {"prompt": "c", "completion": "d"}]
-    assert list(read_traces(path)) == expected
+    assert list(read_records(path, trace_of)) == expected
 
 
 @pytest.mark.parametrize(
@@ -157,15 +157,15 @@ def test_a_bad_line_is_named(tmp_path, line):
 def test_a_bad_folder_is_named(tmp_path):
     DatasetDict(train=Dataset.from_list([{"question": "?"}])).save_to_disk(tmp_path)
     with pytest.raises(ValueError, match="several splits.*train"):
-        list(read_traces(tmp_path))
+        list(read_records(tmp_path, trace_of))
     with pytest.raises(ValueError, match="train, row 0: no field 'prompt'"):
-        list(read_traces(tmp_path / "train"))
+        list(read_records(tmp_path / "train", trace_of))
 
 
 def test_half_a_character_is_named(tmp_path):
     (path := tmp_path / "data.jsonl").write_text('{"prompt": "\\ud800", "completion": "b"}')
     with pytest.raises(ValueError, match="line 1: .*surrogates"):
-        list(read_traces(path))
+        list(read_records(path, trace_of))
 
 
 @pytest.mark.parametrize(
@@ -179,4 +179,4 @@ def test_half_a_character_is_named(tmp_path):
 def test_rows_that_are_not_json_lines_are_refused_with_the_cause(tmp_path, content, cause):
     (path := tmp_path / "rows.jsonl").write_bytes(content)
     with pytest.raises(ValueError, match=f"line 1: .*{cause}"):
-        list(read_traces(path))
+        list(read_records(path, trace_of))
