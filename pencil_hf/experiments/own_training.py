@@ -85,7 +85,7 @@ def train_task(
 
     if settings.get("start_from") is not None:
         settings["start_from"] = fspath(settings["start_from"])
-    unstretched = {"stretch": 1.0} if settings.get("architecture") == "gpt2" else {}
+    unstretched: dict[str, Any] = {"stretch": 1.0} if settings.get("architecture") == "gpt2" else {}
     recipe = replace(_inferred(own.name, sizes, mode, survey), **unstretched | settings)
     if max(survey.peak_context) > recipe.context:
         raise ValueError(f"the context is {recipe.context:,}, but some problems need {max(survey.peak_context):,}")
