@@ -20,19 +20,24 @@ def load_model(source: str | Path) -> "PreTrainedModel":
     from safetensors import SafetensorError
     from transformers import AutoModelForCausalLM
 
+    try:
+        return AutoModelForCausalLM.from_pretrained(model_source(source), trust_remote_code=False)
+    except SafetensorError as error:
+        raise ValueError(f"the weights in {source} are damaged: {error}") from None
+
+
+def model_source(source: str | Path) -> str | Path:
+    """What `from_pretrained` is to be given for a bundled model's name, a folder or a name on the Hub."""
     is_folder = Path(source, "config.json").is_file()
     if isinstance(source, str) and source in _folders():
         if is_folder:
             raise ValueError(f"{source} is both a folder and a bundled model: give ./{source} or {_folders()[source]}")
-        source = bundled_model(source)
-    elif not is_folder and Path(source, "adapter_config.json").is_file():
+        return bundled_model(source)
+    if not is_folder and Path(source, "adapter_config.json").is_file():
         raise ValueError(f"{source} holds only an adapter: merge it with merge_and_unload(), and save that model")
-    elif not is_folder and not _is_hub_name(source):
+    if not is_folder and not _is_hub_name(source):
         raise ValueError(f"{source} is not a model: expected {', '.join(_folders())}, a model's folder or a Hub name")
-    try:
-        return AutoModelForCausalLM.from_pretrained(source, trust_remote_code=False)
-    except SafetensorError as error:
-        raise ValueError(f"the weights in {source} are damaged: {error}") from None
+    return source
 
 
 def _is_hub_name(source: str | Path) -> bool:

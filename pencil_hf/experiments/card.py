@@ -16,7 +16,7 @@ from .recipes import RECIPES, Recipe
 
 MODES = {"pencil": "under PENCIL", "cot": "as a chain of thought", "answer": "reduced to its answer"}
 # What `pencil train` has no option for.
-FIXED = ("task", "style", "ramp", "largest", "varied", "window", "heads", "until_learned")
+FIXED = ("task", "style", "ramp", "largest", "varied", "window", "heads", "until_learned", "drill", "hints")
 
 
 class Subject(NamedTuple):

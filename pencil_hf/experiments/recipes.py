@@ -26,6 +26,7 @@ class Recipe:
         until_learned: Stop once the task is learned or has stalled; `steps` is then only a limit.
         stretch: The most by which a step stretches the long distances between rotary positions, at random.
         drill: One of the task's drills, from which all the varied problems then come.
+        hints: Also train on truth values that the trace leaves unwritten.
     """
 
     task: str
@@ -53,6 +54,7 @@ class Recipe:
     until_learned: bool = False
     stretch: float = 1.0
     drill: str | None = None
+    hints: bool = False
 
     def __post_init__(self) -> None:
         choose("architecture", self.architecture, ("neox", "gpt2", "rotary"))
@@ -60,6 +62,8 @@ class Recipe:
             raise ValueError(f"the width must be a multiple of {2 * self.heads}, not {self.width}")
         if self.drill and self.search:
             raise ValueError("the search shares out the varied problems, which a drill already does")
+        if self.hints and not self.setting.wording.hints:
+            raise ValueError(f"the {self.style} style of {self.task} has no hints")
         if self.stretch > 1 and self.architecture == "gpt2":
             raise ValueError("only rotary positions can be stretched, and gpt2 has none")
         if self.search and (self.data or not self.start_from):
@@ -89,9 +93,9 @@ def _further(task: str, start_from: str, size: int, **settings: Any) -> Recipe:
 _paper_trace = partial(Recipe, style="paper", architecture="neox", ramp=0.35, learning_rate=1.2e-3)
 # Finding its place in a formula without clause numbers takes depth, and wide heads.
 _PAPER_SAT = _paper_trace("sat", 8_000, varied=0, rows=1, window=4096, context=3072, layers=6, width=160, heads=2)
-# On the paper's formulas alone, a model learns to call every wide clause true.
+# On the paper's formulas alone, a model learns to call every wide clause true, and without hints to ignore `¬`.
 _PAPER_QBF = _paper_trace(
-    "qbf", 2_400, min_size=1, max_size=5, varied=0.8, drill="false clauses", rows=5, window=384, context=1024, layers=5
+    "qbf", 6_000, min_size=1, ramp=0.45, drill="false clauses", hints=True, window=512, context=1024, layers=5
 )
 
 RECIPES = {

@@ -27,6 +27,7 @@ from ..training.muon import muon
 from ..training.precision import has_fast_bfloat16
 from ..training.small_model import neox_config, small_gpt2, small_neox
 from .card import describe_run
+from .hints import LossWithHints
 from .history import HISTORY_FILE, History, continued, wrong_tokens
 from .recipes import Recipe
 from .rows import Material, edition_of_data, fresh_material, saved_material
@@ -101,6 +102,7 @@ def fit(
 
     history, schedule = History(on_evaluation), Schedule(recipe, material.trace_length, checkpoint)
     optimizer = None if recipe.architecture == "rotary" else muon(model, recipe.learning_rate)
+    hints = recipe.setting.wording.hints if recipe.hints else None
     trainer = Trainer(
         model,
         _arguments(recipe, schedule, folder, workers, device),
@@ -108,6 +110,7 @@ def fit(
         eval_dataset=material.test_rows,
         data_collator=PencilCollator(material.tokenizer, model=model),
         processing_class=material.tokenizer,
+        compute_loss_func=hints and LossWithHints(hints, material.tokenizer),
         optimizers=(optimizer, None),
         preprocess_logits_for_metrics=lambda logits, _: logits.argmax(-1),
         compute_metrics=wrong_tokens,

@@ -4,13 +4,12 @@ import inspect
 import json
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from ..bundled import _folders, _is_hub_name, load_model
+from ..bundled import load_model, model_source
 from ..core.rule import Markers, reduce
 from ..core.sequence import SamplingParams
 from ..core.settings import read_settings
@@ -31,9 +30,7 @@ def load(source: str, *, weights: bool = True) -> tuple[Any, Any]:
     if weights:
         model = load_model(source)
     else:
-        folder = source if Path(source, "config.json").is_file() else str(_folders().get(source, source))
-        if not Path(folder, "config.json").is_file() and not _is_hub_name(folder):
-            raise ValueError(f"{source} is not a model: expected a bundled one, a model's folder or a Hub name")
+        folder = model_source(source)
         with torch.device("meta"):
             config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
             model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)

@@ -1,7 +1,7 @@
 """What a task is: problems, ways to write out their solutions, and an exact check."""
 
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from random import Random
@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 from .files import read_text
 
 Problem = TypeVar("Problem")
+Hints = Callable[[Sequence[str]], Iterable[tuple[int, bool]]]
 DEFAULT_COUNT = 100  # test problems of each size
 SHARES = 16  # problems fall into so many by a hash, and the first share is kept for testing
 
@@ -39,6 +40,7 @@ class Style(Generic[Problem]):
         answer: Reads the answer off the end of a finished run; `None` if there is none.
         check: Raises `ValueError`, giving the range, for a problem past the limits.
         assignment: Reads the literals that come with the answer "satisfiable", in a style that gives them.
+        hints: Finds, in stretches of traces, the places of truth values that the solver works out and does not write.
     """
 
     words: Sequence[str]
@@ -48,6 +50,7 @@ class Style(Generic[Problem]):
     answer: Callable[[Problem, Sequence[str]], Any]
     check: Callable[[Problem], Any]
     assignment: Callable[[Problem, Sequence[str]], list[int]] | None = None
+    hints: Hints | None = None
 
 
 @dataclass(frozen=True)

@@ -213,3 +213,12 @@ def test_a_remote_engine_refuses_what_it_cannot_follow(urls, models):
             engine.add_request([1], no_repeat_ngram_size=2)
         with pytest.raises(NotImplementedError, match="min_new_tokens"):
             engine.add_request([1], min_new_tokens=2)
+
+
+@pytest.mark.parametrize("weights", [True, False])
+def test_a_folder_does_not_pass_for_the_bundled_model_of_its_name(tmp_path, monkeypatch, weights):
+    assert load("sat", weights=weights)[0].config.pencil_task["task"] == "sat"
+    monkeypatch.chdir(tmp_path)
+    load("qbf")[0].config.save_pretrained("sat")
+    with pytest.raises(ValueError, match="both a folder and a bundled model"):
+        load("sat", weights=weights)

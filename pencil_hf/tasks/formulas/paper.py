@@ -1,6 +1,6 @@
 """The paper's traces for SAT and QBF, token for token."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from ...core.markers import CALL, RETURN, SEP
 from ..task import Style, check_length
@@ -117,6 +117,27 @@ def _qbf_trace(formula: Formula, limit: float) -> list[str]:
     return write.words
 
 
+def _qbf_hints(words: Sequence[str]) -> Iterator[tuple[int, bool]]:
+    """In a clause that is checked: at a variable whether its literal is true, and at `∨` whether one has been."""
+    values: dict[str, bool] | None = None
+    satisfied = False
+    for place, word in enumerate(words):
+        if word == "evaluate":
+            values = {}
+        elif values is None or word in ("", SEP):  # a stretch may begin after the values were stated
+            values = None
+        elif words[place - 1] == "=":
+            values[words[place - 2]] = word == "True"
+        elif word == "(":
+            satisfied = False
+        elif word == "∨":
+            yield place, satisfied
+        elif word in values:
+            is_true = values[word] != (words[place - 1] == "¬")
+            satisfied |= is_true
+            yield place, is_true
+
+
 PAPER_SAT = Style(
     words=[*SHARED_WORDS, "∧", "Found", "Let"],
     limits=f"{MAX_CLAUSES} clauses",
@@ -134,6 +155,7 @@ PAPER_QBF = Style(
     limits=f"{MAX_CLAUSES} clauses",
     prompt=_qbf_prompt,
     trace=_qbf_trace,
+    hints=_qbf_hints,
     check=_sayable,
     answer=read_verdict,
 )
