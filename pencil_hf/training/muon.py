@@ -1,5 +1,7 @@
 """The optimizer for small models. `torch.optim.Muon` always computes in bfloat16, which most CPUs only emulate."""
 
+from collections import defaultdict
+
 import torch
 from transformers import PreTrainedModel
 
@@ -10,16 +12,16 @@ ITERATIONS, QUINTIC = 5, (3.4445, -4.775, 2.0315)  # of Newton-Schulz, from Jord
 ADAMW_RMS = 0.2  # updates of this size let one learning rate serve both optimizers
 
 
-def orthogonalized(matrix: torch.Tensor) -> torch.Tensor:
-    """The matrix with every singular value brought near to 1."""
-    if matrix.shape[0] > matrix.shape[1]:
-        return orthogonalized(matrix.T).T
+def orthogonalized(stack: torch.Tensor) -> torch.Tensor:
+    """Each matrix of the stack, with every singular value brought near to 1."""
+    if stack.shape[1] > stack.shape[2]:
+        return orthogonalized(stack.mT).mT
     linear, cubic, quintic = QUINTIC
-    matrix = matrix / matrix.norm().clamp(min=1e-7)
+    stack = stack / torch.linalg.matrix_norm(stack, keepdim=True).clamp(min=1e-7)
     for _ in range(ITERATIONS):
-        gram = matrix @ matrix.T
-        matrix = matrix.addmm(gram.addmm(gram, gram, beta=cubic, alpha=quintic), matrix, beta=linear)
-    return matrix
+        gram = stack @ stack.mT
+        stack = stack.baddbmm(gram.baddbmm(gram, gram, beta=cubic, alpha=quintic), stack, beta=linear)
+    return stack
 
 
 class MuonWithAdamW(torch.optim.Optimizer):
@@ -32,21 +34,25 @@ class MuonWithAdamW(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         matrices, others = self.param_groups
+        alike = defaultdict(list)  # stacked, since a GPU's time goes to launching kernels
         for matrix in matrices["params"]:
             if matrix.grad is not None:
+                alike[matrix.shape, matrix.device].append(matrix)
+        for (shape, device), group in alike.items():
+            stack = torch.stack([self._nesterov(matrix, matrix.grad) for matrix in group])
+            directions = orthogonalized(stack.bfloat16() if has_fast_bfloat16(device) else stack.float())
+            for matrix, direction in zip(group, directions, strict=True):
                 matrix.mul_(1 - matrices["lr"] * matrices["weight_decay"])
-                rate = matrices["lr"] * ADAMW_RMS * max(matrix.shape) ** 0.5
-                matrix.sub_(self._direction(matrix, matrix.grad), alpha=rate)
+                matrix.sub_(direction, alpha=matrices["lr"] * ADAMW_RMS * max(shape) ** 0.5)
         # Loading a checkpoint replaces the groups and the state, so AdamW is handed them at each step.
         self.adamw.param_groups, self.adamw.state = [others], self.state
         self.adamw.step()
 
-    def _direction(self, matrix: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+    def _nesterov(self, matrix: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
         state = self.state[matrix]
         if not state:
             state["momentum_buffer"] = torch.zeros_like(gradient)
-        nesterov = gradient.lerp(state["momentum_buffer"].lerp_(gradient, 1 - MOMENTUM), MOMENTUM)
-        return orthogonalized(nesterov.bfloat16() if has_fast_bfloat16(matrix.device) else nesterov.float())
+        return gradient.lerp(state["momentum_buffer"].lerp_(gradient, 1 - MOMENTUM), MOMENTUM)
 
 
 def muon(model: PreTrainedModel, lr: float = 2e-3) -> torch.optim.Optimizer:

@@ -6,7 +6,7 @@ import torch
 from pencil_hf import has_fast_bfloat16
 from pencil_hf.training.muon import MuonWithAdamW
 
-SHAPES = [(48, 16), (16, 16), (16, 64), (16,)]
+SHAPES = [(48, 16), (16, 16), (48, 16), (16, 64), (16,)]
 
 
 def stock_optimizers(weights):

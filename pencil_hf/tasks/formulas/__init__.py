@@ -6,7 +6,7 @@ from ..task import Task
 from .dimacs import parse_dimacs, parse_qdimacs
 from .formula import Formula
 from .generators import paper_qbf, paper_sat
-from .kinds import QBF_KINDS, SAT_KINDS, false_clauses
+from .kinds import QBF_KINDS, SAT_KINDS, false_clauses, like_clauses
 from .paper import PAPER_QBF, PAPER_SAT
 from .stepwise import stepwise_style
 
@@ -34,6 +34,7 @@ SAT = Task(
     from_record=_unquantified,
     paper_problem=paper_sat,
     kinds=SAT_KINDS,
+    drills={"like clauses": like_clauses},
     fingerprint=Formula.fingerprint,
     is_right=_is_right,
     describe=lambda answer: "satisfiable" if answer else "unsatisfiable",

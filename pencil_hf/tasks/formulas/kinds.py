@@ -179,6 +179,13 @@ def false_clauses(rng: Random, size: int) -> Formula:
     return Formula.of(kept, [(FOR_ALL if rng.random() < share else EXISTS, variable) for variable in order])
 
 
+def like_clauses(rng: Random, size: int) -> Formula:
+    """Many clauses over few variables, among which a copy easily loses its place. A few are short, for variety."""
+    variables, short = min(size, rng.choice([3, 3, 4, 5])), rng.choice([0.03, 0.1])
+    count = rng.randint(3 * variables, 6 * variables)
+    return Formula.of(random_clause(rng, variables, 2 if rng.random() < short else 3) for _ in range(count))
+
+
 def _prefix(kinds: dict[int, str]) -> list[tuple[str, int]]:
     return [(kind, variable) for variable, kind in kinds.items()]
 
