@@ -186,6 +186,8 @@ def commands(folder: Path) -> None:
     report("`pencil --help`", [1], lambda _: shell("--help"), repeats=3)
     report("Importing transformers' GPT-2", [1], lambda _: shell("-c", imports, program=[sys.executable]), repeats=2)
     report("`pencil solve`, files", (1, 20, 200), lambda n: shell("solve", *files(n)))
+    uncompiled = ("env", f"NUMBA_CACHE_DIR={folder / 'kernels'}", *COMMAND)
+    report("The same, before Numba has compiled", [1], lambda n: shell("solve", *files(n), program=uncompiled))
     report("`pencil view`, files", [1], lambda n: shell("view", *files(n), "--output", folder / "page.html"))
     report_option("data", "--count", (10, 1000, 10_000), lambda n: ["sat", folder / f"{n}.jsonl"])
     report_option("eval", "--count", (1, 20, 200), lambda n: ["qbf", "--sizes", 5])

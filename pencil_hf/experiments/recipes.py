@@ -145,10 +145,20 @@ RECIPES = {
     ),
     "qbf-paper-trace": _PAPER_QBF,
     "qbf-paper-trace-final": replace(
-        _PAPER_QBF, start_from="runs/qbf-paper-trace", steps=9_000, max_size=10, rows=2, window=768, varied=0.4, seed=1
+        _PAPER_QBF, start_from="runs/qbf-paper-trace", steps=9_000, ramp=0, varied=0.4, learning_rate=8e-4, seed=1
     ),
     "sat-paper-trace": _PAPER_SAT,
-    "sat-paper-trace-final": replace(_PAPER_SAT, start_from="runs/sat-paper-trace", steps=6_600, ramp=0, seed=1),
+    "sat-paper-trace-final": replace(
+        _PAPER_SAT,
+        start_from="runs/sat-paper-trace",
+        steps=6_400,
+        ramp=0,
+        varied=0.5,
+        drill="like clauses",
+        rows=2,
+        learning_rate=1e-3,
+        seed=1,
+    ),
     "paper-sat": _paper("sat", size=10, layers=6, width=384),
     "paper-qbf": _paper("qbf", size=10, layers=6, width=384),
     "paper-puzzle": _paper("puzzle", size=5, layers=8, width=512),
