@@ -145,7 +145,16 @@ RECIPES = {
     ),
     "qbf-paper-trace": _PAPER_QBF,
     "qbf-paper-trace-final": replace(
-        _PAPER_QBF, start_from="runs/qbf-paper-trace", steps=9_000, ramp=0, varied=0.4, learning_rate=8e-4, seed=1
+        _PAPER_QBF,
+        start_from="runs/qbf-paper-trace",
+        steps=4_000,
+        ramp=0,
+        varied=0.35,
+        drill="repeated literals",
+        rows=4,
+        window=384,
+        learning_rate=5e-4,
+        seed=1,
     ),
     "sat-paper-trace": _PAPER_SAT,
     "sat-paper-trace-final": replace(

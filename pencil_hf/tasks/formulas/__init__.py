@@ -6,7 +6,7 @@ from ..task import Task
 from .dimacs import parse_dimacs, parse_qdimacs
 from .formula import Formula
 from .generators import paper_qbf, paper_sat
-from .kinds import QBF_KINDS, SAT_KINDS, false_clauses, like_clauses
+from .kinds import QBF_KINDS, SAT_KINDS, false_clauses, like_clauses, repeated_literals
 from .paper import PAPER_QBF, PAPER_SAT
 from .stepwise import stepwise_style
 
@@ -49,7 +49,7 @@ QBF = Task(
     from_record=Formula.from_record,
     paper_problem=paper_qbf,
     kinds=QBF_KINDS,
-    drills={"false clauses": false_clauses},
+    drills={"false clauses": false_clauses, "repeated literals": repeated_literals},
     fingerprint=Formula.fingerprint,
     is_right=_is_right,
     describe=lambda answer: "true" if answer else "false",

@@ -179,6 +179,18 @@ def false_clauses(rng: Random, size: int) -> Formula:
     return Formula.of(kept, [(FOR_ALL if rng.random() < share else EXISTS, variable) for variable in order])
 
 
+def repeated_literals(rng: Random, size: int) -> Formula:
+    """`false_clauses`, among true ones that repeat a variable. In those a copy easily loses its place."""
+    formula = false_clauses(rng, size)
+    clauses = list(formula.clauses)
+    for _ in range(rng.randint(1, size + 2)):
+        variable, other = rng.randint(1, size), rng.randint(1, size)
+        pair = [variable, -variable]
+        literals = pair + rng.choices([*pair, *pair, other, -other], k=rng.randint(1, 3))
+        clauses.insert(rng.randint(0, len(clauses)), tuple(rng.sample(literals, len(literals))))
+    return Formula.of(clauses, formula.prefix)
+
+
 def like_clauses(rng: Random, size: int) -> Formula:
     """Many clauses over few variables, among which a copy easily loses its place. A few are short, for variety."""
     variables, short = min(size, rng.choice([3, 3, 4, 5])), rng.choice([0.03, 0.1])
