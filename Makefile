@@ -1,8 +1,6 @@
 VENV ?= .venv
 PYTHON ?= python3
 BIN := $(VENV)/bin
-# The release that the figures were measured on. Any from 2.11 works: make demo TORCH=torch
-TORCH ?= torch==2.13.0
 
 .PHONY: demo test lint test-oldest test-vllm tokenizers
 
@@ -30,7 +28,6 @@ tokenizers: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet '$(TORCH)'
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 

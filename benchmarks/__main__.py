@@ -98,7 +98,7 @@ def read_results(path: Path) -> list[Result]:
     for number, line in enumerate(path.read_text(encoding="utf-8-sig").splitlines(), 1):
         try:
             results += [Result.from_json(line)] if line.strip() else []
-        except (ValueError, KeyError, TypeError):
+        except ValueError, KeyError, TypeError:
             raise ValueError(f"{path}, line {number}: not a result that this command saved") from None
     return results
 

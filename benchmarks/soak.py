@@ -49,7 +49,7 @@ async def soak_server(
                 midway()
             try:
                 wrong[kind] += not await _is_right(session, kind, rng.choice(cases), rng)
-            except (aiohttp.ClientError, LookupError, ValueError, TimeoutError):
+            except aiohttp.ClientError, LookupError, ValueError, TimeoutError:
                 wrong[kind] += 1
             if number % max(requests // 5, 1) == 0:
                 memory.append(round(await gauge("process_resident_memory_bytes") / 2**20, 1))

@@ -74,7 +74,7 @@ class Solver:
     engine: Any = None
 
     @classmethod
-    def load(cls, source: str | Path, device: str | torch.device | None = None) -> "Solver":
+    def load(cls, source: str | Path, device: str | torch.device | None = None) -> Solver:
         """Loads a folder, a model on the Hub, or a bundled model by its task's name; on the GPU if there is one."""
         model, tokenizer = load_with_tokenizer(source, device)
         setting = Setting.from_config(model.config)
@@ -113,7 +113,7 @@ class Solver:
         survivors = output.sequences[:, inputs["input_ids"].shape[1] :].tolist()
         traces = output.traces if trace else [None] * len(problems)
         ends = output.stop_reasons, output.generated_tokens, output.peak_context
-        return list(map(self._read, problems, prompts, survivors, traces, *ends))
+        return list(map(self._read, problems, prompts, survivors, traces, *ends, strict=True))
 
     def stream(self, problems: Sequence[Any], *, budget: int = DEFAULT_BUDGET, trace: bool = False) -> Iterator[Run]:
         """Like `run`, but yields each run as soon as it and those before it have finished."""

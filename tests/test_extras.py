@@ -8,12 +8,15 @@ WITHOUT_EXTRAS = """
 import sys
 sys.modules |= dict.fromkeys("aiohttp fastapi gguf openai peft prometheus_client trl uvicorn".split())
 
+import pydoc
+
 import pytest
 from typer.testing import CliRunner
 
 from pencil_hf import *
 from pencil_hf.cli import app
 
+assert "enable_pencil" in pydoc.render_doc("pencil_hf")
 for extra, use in [
     ("rl", "from pencil_hf import PencilGRPOTrainer"),
     ("summaries", "EndpointSummarizer('', 'model')"),

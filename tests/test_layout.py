@@ -1,6 +1,8 @@
 """The package keeps the shape that docs/architecture.md gives it."""
 
 import ast
+import subprocess
+import sys
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -31,6 +33,19 @@ def test_imports_point_one_way():
                 module = resolve_name("." * node.level + (node.module or ""), package)
                 top, name, *_ = f"{module}.{node.names[0].name}".split(".")
                 assert top != "pencil_hf" or LEVEL[name] <= LEVEL[parts[0]], f"{path} imports {module}"
+
+
+def test_what_needs_no_model_does_not_wait_for_the_slow_imports(tmp_path):
+    program = """
+import sys
+from pencil_hf import Trace, escape, traced
+from pencil_hf.cli import app
+
+for line in ("--help", "data sat sat.jsonl --count 2"):
+    assert not app(line.split(), standalone_mode=False)
+assert not {"datasets", "matplotlib", "numba", "torch", "transformers"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
 
 
 def test_every_public_name_loads_and_is_in_the_reference():

@@ -42,7 +42,7 @@ class Result:
         return json.dumps({**asdict(self), "timings": timings, "ratios": ratios})
 
     @classmethod
-    def from_json(cls, line: str) -> "Result":
+    def from_json(cls, line: str) -> Result:
         record = json.loads(line)
         del record["ratios"]
         return cls(**{**record, "timings": {name: Timing(**each) for name, each in record["timings"].items()}})
@@ -68,7 +68,7 @@ def table(results: Iterable[Result]) -> str:
     lines = [COLUMNS, *map(_line, results)]
     widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, tuple("-" * width for width in widths))
-    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths, strict=True))} |" for line in lines)
 
 
 def _line(result: Result) -> tuple[str, ...]:

@@ -5,11 +5,10 @@ from contextlib import contextmanager
 from functools import cache
 from statistics import median
 from time import perf_counter
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 
-Result = TypeVar("Result")
 REPEATS = 5
 ENOUGH_SECONDS = 1.5
 clock = perf_counter
@@ -29,7 +28,7 @@ def now() -> float:
     return clock()
 
 
-def timed(run: Callable[[], Result]) -> tuple[float, Result]:
+def timed[Result](run: Callable[[], Result]) -> tuple[float, Result]:
     """The seconds that `run` takes, and its result. A quick one is repeated, for the median."""
     seconds: list[float] = []
     while len(seconds) < REPEATS and sum(seconds) < ENOUGH_SECONDS:

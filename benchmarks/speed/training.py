@@ -32,7 +32,7 @@ def _example(context: list[int], written: list[int]) -> Example:
 def windows(job: Job, window: int | None = None) -> list[Example]:
     """The rows that `tokenize_traces` makes."""
     window = window or default_window(job.config.vocab_size)
-    examples = map(_example, job.prompts, job.traces)
+    examples = map(_example, job.prompts, job.traces, strict=True)
     cuts = (cut_into_windows(**each, markers=job.markers, window=window, max_context=None) for each in examples)
     return [row for cut in cuts for row in cut]
 

@@ -6,7 +6,7 @@ from functools import cache
 from math import ceil, inf
 from pathlib import Path
 from random import Random
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, LlamaConfig, OPTConfig
@@ -17,8 +17,6 @@ from pencil_hf.core.rule import Markers, replay
 from pencil_hf.core.sequence import SamplingParams, Sequence
 from pencil_hf.experiments.problems import draw
 from pencil_hf.tasks.setting import Setting
-
-Item = TypeVar("Item")
 
 ADAPTER = Path(__file__).parents[2] / "models" / "long-thoughts"
 GPT2 = {"n_positions": 4096, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
@@ -94,7 +92,7 @@ def describe(setting: Setting, size: int) -> str:
     return f"{setting.style} {problems}"
 
 
-def evenly(items: list[Item], count: int) -> list[Item]:
+def evenly[Item](items: list[Item], count: int) -> list[Item]:
     """The middle item of each of `count` equal parts, or all items if they are fewer."""
     count = min(count, len(items))
     return [items[(2 * part + 1) * len(items) // (2 * count)] for part in range(count)]
@@ -113,7 +111,7 @@ class Job:
     traces: list[list[int]]
     at_once: int = 1
     forced: bool = True
-    warm: "Job | None" = None
+    warm: Job | None = None
 
     @property
     def markers(self) -> Markers:
@@ -158,30 +156,30 @@ class Job:
                     yield context, trace[start:stop]
                     context, start = replay(context, trace[start:stop], self.markers).context, stop
 
-    def some_rows(self, count: int) -> "Job":
+    def some_rows(self, count: int) -> Job:
         return self.these_rows(evenly(list(range(len(self.prompts))), count))
 
-    def these_rows(self, rows: list[int]) -> "Job":
+    def these_rows(self, rows: list[int]) -> Job:
         return replace(self, prompts=[self.prompts[row] for row in rows], traces=[self.traces[row] for row in rows])
 
-    def middles(self, share: float) -> "Job":
+    def middles(self, share: float) -> Job:
         """That share of each trace, from its middle on."""
         rest = self._stretches([(row, len(trace) // 2) for row, trace in enumerate(self.traces)], self.tokens)
         pairs = zip(rest.traces, self.traces, strict=True)
         return replace(rest, traces=[half[: ceil(share * len(whole))] for half, whole in pairs])
 
-    def one_stretch_each(self, length: int) -> "Job":
+    def one_stretch_each(self, length: int) -> Job:
         """`length` tokens of each trace: of the first near its start, and so on to the last near its end."""
         rows = len(self.traces)
         spare = [max(len(trace) - length, 0) for trace in self.traces]
         return self._stretches([(row, spare[row] * (2 * row + 1) // (2 * rows)) for row in range(rows)], length)
 
-    def sample(self, count: int, length: int) -> "Job":
+    def sample(self, count: int, length: int) -> Job:
         """`count` stretches that start at evenly spread points of all the traces laid end to end."""
         points = [(row, start) for row, trace in enumerate(self.traces) for start in range(len(trace))]
         return self._stretches(evenly(points, count), length)
 
-    def _stretches(self, points: list[tuple[int, int]], length: int) -> "Job":
+    def _stretches(self, points: list[tuple[int, int]], length: int) -> Job:
         """Each stretch has the then-live context as its prompt."""
         prompts = [replay(self.prompts[row], self.traces[row][:start], self.markers).context for row, start in points]
         traces = [self.traces[row][start : start + length] for row, start in points]

@@ -1,10 +1,9 @@
 """The models that ship in the package."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel
+lazy from safetensors import SafetensorError
+lazy from transformers import AutoModelForCausalLM, PreTrainedModel
 
 
 def bundled_model(task: str) -> Path:
@@ -15,11 +14,8 @@ def bundled_model(task: str) -> Path:
     return folders[task]
 
 
-def load_model(source: str | Path) -> "PreTrainedModel":
+def load_model(source: str | Path) -> PreTrainedModel:
     """Loads a bundled model by its task's name, a folder, or a model on the Hub. It runs no code from the source."""
-    from safetensors import SafetensorError
-    from transformers import AutoModelForCausalLM
-
     try:
         return AutoModelForCausalLM.from_pretrained(model_source(source), trust_remote_code=False)
     except SafetensorError as error:

@@ -1,9 +1,10 @@
-"""The `pencil` command. Each subcommand imports what it needs when it runs, so that `--help` is quick."""
+"""The `pencil` command. The subcommands import lazily, so that `--help` is quick."""
 
 import sys
 from collections.abc import Callable
 from functools import wraps
 from typing import Annotated, Any
+lazy from importlib.metadata import version
 
 import typer
 
@@ -28,8 +29,6 @@ app = typer.Typer(
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
-
         print(f"pencil-hf {version('pencil-hf')}")
         raise typer.Exit
 

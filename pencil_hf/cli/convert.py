@@ -8,8 +8,15 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+lazy from datasets import Dataset
+lazy from pyarrow.parquet import read_table
+lazy from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from .options import AsJson, hide_loading_bars, printable
+lazy from ..experiments.records import load_split, read_records
+lazy from ..traces.converting import Saving, converted_rows
+lazy from ..traces.summarizers import EndpointSummarizer, ModelSummarizer
+lazy from ..traces.thoughts import Columns
 
 
 def convert(
@@ -46,11 +53,6 @@ def convert(
         raise ValueError("--endpoint needs --summarizer, the name of the model there")
     rows = _read(source)
 
-    from transformers import AutoTokenizer
-
-    from ..traces.converting import Saving, converted_rows
-    from ..traces.thoughts import Columns
-
     skipped: list[ValueError] = []
 
     def skip(error: ValueError) -> None:
@@ -86,12 +88,7 @@ def convert(
 
 def _read(source: Path) -> Any:
     """Whole, so that a fault in the file shows before any summary is paid for."""
-    from ..experiments.records import load_split, read_records
-
     if source.suffix.lower() == ".parquet":
-        from datasets import Dataset
-        from pyarrow.parquet import read_table
-
         return Dataset(read_table(source))
     if source.is_dir():
         return load_split(source)
@@ -109,13 +106,10 @@ def _read(source: Path) -> Any:
 
 
 def _summarizer(name: str | None, endpoint: str | None, api_key: str | None) -> Any:
-    from ..traces.summarizers import EndpointSummarizer, ModelSummarizer
-
     if not name:
         return None
     if endpoint is not None:
         return EndpointSummarizer(endpoint, name, api_key)
-    from transformers import AutoModelForCausalLM, AutoTokenizer
 
     hide_loading_bars()
     model = AutoModelForCausalLM.from_pretrained(name, device_map="auto")

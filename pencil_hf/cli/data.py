@@ -6,9 +6,15 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+lazy from rich.console import Console
+lazy from rich.progress import Progress
 
 from ..tasks.editions import EDITION
 from .options import AsJson, Edition, Seed, parse_sizes
+lazy from ..experiments.data import DataSet, Examples, OwnExamples, write_examples
+lazy from ..tasks.own import OwnTask
+lazy from ..tasks.setting import Setting
+lazy from ..tasks.task_file import is_task_file
 
 
 def data(
@@ -31,13 +37,6 @@ def data(
     as_json: AsJson = False,
 ) -> None:
     """Write seeded problems with their prompts and traces."""
-    from rich.console import Console
-    from rich.progress import Progress
-
-    from ..experiments.data import DataSet, Examples, OwnExamples, write_examples
-    from ..tasks.own import OwnTask
-    from ..tasks.setting import Setting
-    from ..tasks.task_file import is_task_file
 
     examples: DataSet
     if is_task_file(task):

@@ -6,16 +6,23 @@ import webbrowser
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
+lazy from accelerate import PartialState
+lazy from rich.console import Console
+lazy from rich.progress import Progress
 
 from ..tasks.task import DEFAULT_COUNT
 from .options import AsJson, Device, Seed, hide_loading_bars, parse_sizes, printable
 from .serve import EngineKey, Engines, remote_engine
-
-if TYPE_CHECKING:
-    from ..evaluation.cases import Exam
+lazy from ..evaluation.cases import Exam, exam_of_problems
+lazy from ..evaluation.own import exams_of_task
+lazy from ..evaluation.report import PLOT, write_report
+lazy from ..evaluation.scoring import outcomes, summarize, summarize_by_size
+lazy from ..experiments.problems import problems_by_size
+lazy from ..solving import Solver, load_with_tokenizer
+lazy from ..tasks.own import OwnTask
 
 SHOWN_CONTEXT = 600  # characters
 
@@ -47,16 +54,6 @@ def evaluate(
     if report is None and (task or open_slip):
         report = Path(model, "report") if Path(model).is_dir() else Path("runs", f"{Path(model).name}-report")
     chosen = parse_sizes(sizes) if sizes else None
-
-    from accelerate import PartialState
-
-    from ..evaluation.cases import exam_of_problems
-    from ..evaluation.own import exams_of_task
-    from ..evaluation.report import PLOT, write_report
-    from ..evaluation.scoring import summarize, summarize_by_size
-    from ..experiments.problems import problems_by_size
-    from ..solving import Solver, load_with_tokenizer
-    from ..tasks.own import OwnTask
 
     hide_loading_bars()
     exams: Iterable[tuple[int, Exam]]
@@ -94,12 +91,7 @@ def evaluate(
             webbrowser.open(pages[0].resolve().as_uri())
 
 
-def _with_progress(exam: "Exam", title: str, state: Any) -> list[Any]:
-    from rich.console import Console
-    from rich.progress import Progress
-
-    from ..evaluation.scoring import outcomes
-
+def _with_progress(exam: Exam, title: str, state: Any) -> list[Any]:
     with Progress(console=Console(stderr=True), transient=True, disable=not state.is_main_process) as progress:
         bar = progress.add_task(title, total=len(exam.cases) / state.num_processes)
         return outcomes(exam, partial(progress.advance, bar))

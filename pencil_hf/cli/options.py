@@ -5,6 +5,7 @@ import sys
 from typing import Annotated
 
 import typer
+lazy from transformers.utils import logging
 
 from ..tasks.editions import EDITION
 
@@ -34,6 +35,4 @@ def parse_sizes(text: str) -> range:
 
 
 def hide_loading_bars() -> None:
-    from transformers.utils import logging
-
     logging.disable_progress_bar()

@@ -9,6 +9,10 @@ import typer
 from ..extras import needs_extra
 from ..serving.limits import Limits
 from .options import Device, hide_loading_bars, printable
+lazy from ..engine.engine import Engine
+lazy from ..engine.remote.engine import RemoteEngine
+lazy from ..serving.model import load
+lazy from ..solving import choose_device
 
 Engines = Annotated[
     list[str] | None,
@@ -48,10 +52,6 @@ def serve(
     with needs_extra("serve"):
         from ..serving.server import Server, bind
 
-    from ..engine.engine import Engine
-    from ..serving.model import load
-    from ..solving import choose_device
-
     hide_loading_bars()
     limits = Limits(max_tokens, max_queue, max_body_bytes, drain_seconds=drain_seconds)
     with ExitStack() as stack:
@@ -71,6 +71,4 @@ def serve(
 
 
 def remote_engine(model: Any, tokenizer: Any, urls: list[str], key: str | None, max_num_seqs: int | None = None) -> Any:
-    from ..engine.remote.engine import RemoteEngine
-
     return RemoteEngine(model, tokenizer, urls, api_key=key, max_num_seqs=max_num_seqs)

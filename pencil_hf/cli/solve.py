@@ -6,15 +6,18 @@ from collections.abc import Callable, Iterator
 from functools import cache, partial
 from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import typer
+lazy from rich.console import Console
 
 from ..core.rule import DEFAULT_BUDGET
 from .options import AsJson, Budget, Device, hide_loading_bars, printable
-
-if TYPE_CHECKING:
-    from ..solving import Run, Solver
+lazy from ..bundled import bundled_model
+lazy from ..solving import Run, Solver, choose_device
+lazy from ..tasks import task_of_file, task_of_text
+lazy from ..tasks.files import read_text
+lazy from ..viewer import LiveView
 
 FILES_AT_A_TIME = 64
 STANDARD_INPUT = "-"
@@ -33,7 +36,7 @@ class Job(NamedTuple):
     """A file's problem and the solver for it, or else why it was refused."""
 
     file: str
-    solver: "Solver | None" = None
+    solver: "Solver | None" = None  # noqa: UP037 (a NamedTuple evaluates its annotations, which would import torch)
     problem: Any = None
     error: str | None = None
 
@@ -56,8 +59,6 @@ def solve(
     if competition and (as_json or len(files) > 1):
         raise ValueError("--competition answers one formula in its own format, so it takes one file and no --json")
 
-    from ..solving import Solver, choose_device
-
     hide_loading_bars()
     load = cache(partial(Solver.load, device=choose_device(device)))
     read = partial(_read, load=load, given=load(model) if model else None)
@@ -77,11 +78,7 @@ def solve(
         raise typer.Exit(1)
 
 
-def _read(file: str, load: Callable[[Path], "Solver"], given: "Solver | None") -> Job:
-    from ..bundled import bundled_model
-    from ..tasks import task_of_file, task_of_text
-    from ..tasks.files import read_text
-
+def _read(file: str, load: Callable[[Path], Solver], given: Solver | None) -> Job:
     try:
         if file == STANDARD_INPUT:
             text = read_text(sys.stdin.buffer)
@@ -118,15 +115,11 @@ def _results(files: list[str], read: Callable[[str], Job], budget: int) -> Itera
                 yield _report(solver, job, run)
 
 
-def _live_view(solver: "Solver") -> Any:
-    from rich.console import Console
-
-    from ..viewer import LiveView
-
+def _live_view(solver: Solver) -> Any:
     return LiveView(solver.tokenizer, console=Console(stderr=True), transient=True)
 
 
-def _report(solver: "Solver", job: Job, run: "Run") -> tuple[dict[str, Any], str]:
+def _report(solver: Solver, job: Job, run: Run) -> tuple[dict[str, Any], str]:
     right = run.is_right(solver.setting, job.problem)
     assignment = run.assignment if right else None
     if right:
@@ -169,11 +162,11 @@ def _compete(job: Job, budget: int) -> int:
     return COMPETITION_EXITS[answer]
 
 
-def _failure(run: "Run") -> str:
+def _failure(run: Run) -> str:
     if run.answer is None:
         return UNFINISHED.get(run.stop_reason, "the model stopped without giving one")
     return f"the exact check shows that the model's {'answer' if run.assignment is None else 'assignment'} is wrong"
 
 
-def _effort(run: "Run") -> str:
+def _effort(run: Run) -> str:
     return f"thought {run.generated_tokens:,} tokens in a context of at most {run.peak_context:,}"

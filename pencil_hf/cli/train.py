@@ -11,6 +11,9 @@ import typer
 from ..experiments.recipes import RECIPES, Recipe
 from ..tasks.task_file import is_task_file
 from .options import AsJson, Device, Edition, hide_loading_bars, parse_sizes, printable
+lazy from ..experiments import train as training
+lazy from ..experiments.history import read_history
+lazy from ..experiments.own_training import train_task
 
 Count = Annotated[int | None, typer.Option(min=1)]
 ENDINGS = {
@@ -79,8 +82,6 @@ def train(
 
 
 def _train_built_in(recipe: Recipe, folder: Path, **options: Any) -> None:
-    from ..experiments import train as training
-
     hide_loading_bars()
     _tell(f"Training {recipe.steps:,} steps into {folder}")
     if hasattr(training.train(recipe, folder, **options).config, "pencil_task"):
@@ -91,9 +92,6 @@ def _train_built_in(recipe: Recipe, folder: Path, **options: Any) -> None:
 
 def _train_own(task: str, folder: Path, **options: Any) -> None:
     Path(task).stat()  # a missing file is reported before anything loads
-
-    from ..experiments.history import read_history
-    from ..experiments.own_training import train_task
 
     def tell_plan(recipe: Recipe, survey: Any) -> None:
         _tell(

@@ -5,14 +5,13 @@ import os
 import re
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from .options import Device, printable
-
-if TYPE_CHECKING:
-    from ..theory.turing import Run
+lazy from ..solving import choose_device
+lazy from ..theory.turing import Run, TuringTransformer, parse_machine, read_machine
 
 # Anything else is taken for a file name, so that a missing file is reported as one.
 ONE_LINE = re.compile(r"[\d-][\w\s-]*|(https?://|(www\.)?bbchallenge\.org/)\S+")
@@ -39,9 +38,6 @@ def turing(
     """Compile a Turing machine to a transformer, and run it under the rule. Exits with 1 if it does not halt."""
     if save is not None and save.exists() and (not save.is_dir() or any(save.iterdir())):
         raise ValueError(f"{save} already exists. Name a new folder.")
-
-    from ..solving import choose_device
-    from ..theory.turing import TuringTransformer, parse_machine, read_machine
 
     place = choose_device(device)
     if ONE_LINE.fullmatch(machine.strip()) and not os.path.isfile(machine):  # noqa: PTH113 (Path raises on a long name)
@@ -73,7 +69,7 @@ def turing(
         raise typer.Exit(1)
 
 
-def _describe(run: "Run") -> str:
+def _describe(run: Run) -> str:
     return printable(
         f"{OUTCOMES[str(run.stop_reason)].format(**run._asdict())}\n"
         f"tape          {run.tape or '(blank)'}\n"

@@ -5,9 +5,10 @@ import sys
 from itertools import islice
 from pathlib import Path
 from random import Random
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
+lazy import torch
 
 from ..core.rule import DEFAULT_BUDGET
 from ..experiments.records import naming, read_records, trace_of
@@ -15,11 +16,18 @@ from ..tasks.own import OwnTask, Row, in_mode, trained_for
 from ..tasks.task_file import is_task_file
 from ..traces.messages import conversation
 from .options import AsJson, Budget, Device, hide_loading_bars
-
-if TYPE_CHECKING:
-    from ..solving import Run
-    from ..tasks.setting import Setting
-    from ..viewer import Page
+lazy from .. import viewer
+lazy from ..bundled import bundled_model
+lazy from ..core.output import UNFINISHED
+lazy from ..hf.enable import enable_pencil
+lazy from ..solving import Run, Solver, choose_device, load_with_tokenizer
+lazy from ..tasks import task_of_file
+lazy from ..tasks.setting import Setting
+lazy from ..traces.encoding import TraceEncoder
+lazy from ..viewer import Page
+lazy from ..viewer.page import MAX_TOKENS, view_text
+lazy from ..viewer.questions import question
+lazy from ..viewer.transcript import prompt_and_trace
 
 
 def view(
@@ -50,9 +58,6 @@ def view(
     if output.exists() and not overwrite:
         raise ValueError(f"{output} already exists; choose another --output, or give --overwrite")
 
-    from ..viewer.page import MAX_TOKENS, view_text
-    from ..viewer.transcript import prompt_and_trace
-
     if budget > MAX_TOKENS:
         raise ValueError(f"--max-tokens is {budget:,}, but a page holds up to {MAX_TOKENS:,}")
     hide_loading_bars()
@@ -70,13 +75,7 @@ def view(
     print(json.dumps({"file": str(file), "output": str(output)}) if as_json else f"Wrote {output}")
 
 
-def _solve(file: Path, model: str | None, device: str | None, budget: int) -> "Page":
-    from .. import viewer
-    from ..bundled import bundled_model
-    from ..solving import Solver, choose_device
-    from ..tasks import task_of_file
-    from ..viewer.questions import question
-
+def _solve(file: Path, model: str | None, device: str | None, budget: int) -> Page:
     chosen = choose_device(device)
     try:
         task = task_of_file(file)
@@ -97,10 +96,8 @@ def _solve(file: Path, model: str | None, device: str | None, budget: int) -> "P
     return viewer.view(solver.tokenizer, run.prompt_ids, run.trace or [], reference, **texts)
 
 
-def _outcome(setting: "Setting", problem: Any, run: "Run") -> tuple[str, str]:
+def _outcome(setting: Setting, problem: Any, run: Run) -> tuple[str, str]:
     """The answer to show, and the note under it."""
-    from ..core.output import UNFINISHED
-
     if run.answer is None:
         return "No answer", f"The model {UNFINISHED.get(run.stop_reason, 'stopped without giving one')}."
     answer = setting.problems.describe(run.answer)
@@ -130,15 +127,7 @@ def _record(file: Path, row: int) -> Row:
     raise ValueError(f"{file} has no row {row}: it holds {count:,} trace(s), and rows count from 0")
 
 
-def _continue_record(record: Row, source: str, device: str | None, budget: int, title: str) -> "Page":
-    import torch
-
-    from .. import viewer
-    from ..core.output import UNFINISHED
-    from ..hf.enable import enable_pencil
-    from ..solving import load_with_tokenizer
-    from ..traces.encoding import TraceEncoder
-
+def _continue_record(record: Row, source: str, device: str | None, budget: int, title: str) -> Page:
     model, tokenizer = load_with_tokenizer(source, device)
     with naming(title):
         row = record if conversation(record) else in_mode(record, trained_for(model.config)[0])

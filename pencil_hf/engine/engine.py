@@ -21,6 +21,9 @@ from ..runners.padded import PaddedRunner
 from ..runners.snapshots import SnapshotRunner
 from .sampler import sample, verify
 from .scheduler import Scheduler
+lazy from ..runners.cpu.runner import CpuRunner
+lazy from ..runners.cuda import CudaRunner
+lazy from .proposer import VotingProposer
 
 
 class TokenEvent(NamedTuple):
@@ -149,19 +152,13 @@ def make_runner(model: Any, cache: KVCache) -> PaddedRunner | SnapshotRunner:
         return SnapshotRunner(model, cache)
     if is_stock_sdpa(mask_reading_attention(model)):
         if model.device.type == "cpu" and model.dtype in (torch.float32, torch.bfloat16):
-            from ..runners.cpu.runner import CpuRunner
-
             return CpuRunner(model, cache)
         if model.device.type == "cuda" and model.dtype != torch.float64 and find_spec("triton"):
-            from ..runners.cuda import CudaRunner
-
             return CudaRunner(model, cache)
     return PaddedRunner(model, cache)
 
 
 def make_proposer(runner: PaddedRunner | SnapshotRunner) -> Any:
-    from .proposer import VotingProposer
-
     return VotingProposer(runner)
 
 

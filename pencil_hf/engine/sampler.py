@@ -31,7 +31,7 @@ def sample(chunks: list[Chunk], logits: Tensor) -> list[Iterable[int]]:
         params = chunk.sequence.params
         if params.output_scores or params.output_logits or not CONTEXT_FREE.issuperset(map(type, params.processors)):
             rows = (each[span.start : span.stop].split(1) for each in (logits, raw))
-            choices[number] = map(partial(choose, chunk.sequence), *rows)
+            choices[number] = map(partial(choose, chunk.sequence), *rows, strict=True)
         else:
             groups.setdefault((params.do_sample, params.processors), []).append(number)
     for (do_sample, processors), numbers in groups.items():

@@ -2,15 +2,12 @@
 
 from bisect import bisect_left
 from collections import deque
-from typing import TYPE_CHECKING
 
 from ..core.sequence import Sequence
 from ..runners.batch import Chunk
 from ..runners.padded import PaddedRunner
 from ..runners.snapshots import SnapshotRunner
-
-if TYPE_CHECKING:
-    from .proposer import VotingProposer
+lazy from .proposer import VotingProposer
 
 SHORTEST_PREFIX = 8  # A shorter one is not worth waiting for.
 
@@ -18,7 +15,7 @@ SHORTEST_PREFIX = 8  # A shorter one is not worth waiting for.
 class Scheduler:
     """Sequences wait, then run. When the cache is full, the latest goes back to wait, and is read again later."""
 
-    def __init__(self, runner: PaddedRunner | SnapshotRunner, proposer: "VotingProposer", max_num_seqs: int) -> None:
+    def __init__(self, runner: PaddedRunner | SnapshotRunner, proposer: VotingProposer, max_num_seqs: int) -> None:
         self.runner, self.cache, self.proposer, self.max_num_seqs = runner, runner.cache, proposer, max_num_seqs
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first

@@ -4,6 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+lazy from matplotlib.figure import Figure
+lazy from matplotlib.ticker import MaxNLocator, PercentFormatter
+
 from ..viewer.page import MAX_TOKENS, view
 from .cases import Exam
 from .scoring import SLIPS, runs
@@ -32,9 +35,6 @@ def write_report(folder: Path, exams: Mapping[int, Exam], result: dict[str, Any]
 
 
 def _plot(by_size: dict[int, dict[str, Any]], path: Path) -> None:
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import MaxNLocator, PercentFormatter
-
     figure = Figure(figsize=(6, 3.6), layout="constrained")
     axes, cells = figure.subplots(), by_size.values()
     errors = [[abs(cell["interval"][end] - cell["accuracy"]) for cell in cells] for end in (0, 1)]

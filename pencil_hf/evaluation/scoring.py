@@ -91,7 +91,7 @@ def judge(tokenizer: PreTrainedTokenizerBase, problem: int, case: Case, run: Seq
         return outcome
     expected, given = case.reference(len(trace)), len(case.prompt)
     # The paper's measure: agreeing positions of the whole text, prompt included, over the longer length.
-    agreeing = given + sum(map(eq, trace, expected)) if expected else 0
+    agreeing = given + sum(map(eq, trace, expected, strict=False)) if expected else 0
     outcome.trace_rate = agreeing / (given + max(len(trace), len(expected)))
     if (at := first_departure(trace, expected)) is not None and at < min(len(trace), len(expected)):
         context, decode = reduce(case.prompt + trace[:at], run.markers), tokenizer.decode

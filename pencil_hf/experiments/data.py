@@ -16,6 +16,8 @@ from tempfile import TemporaryDirectory
 from threading import Thread
 from typing import Any
 
+lazy from datasets import Dataset
+
 from ..core.rule import DEFAULT_BUDGET
 from ..tasks.own import OwnTask, in_mode
 from ..tasks.setting import Setting
@@ -43,7 +45,7 @@ class DataSet:
     def lines(self, indices: range) -> list[bytes]:
         return list(map(self.line, indices))
 
-    def ready_for(self, lines: Path) -> "DataSet":
+    def ready_for(self, lines: Path) -> DataSet:
         """The data set that goes on in this file, if it exists. Refuses a size that the task does not have."""
         raise NotImplementedError
 
@@ -128,8 +130,6 @@ def write_examples(
             file.flush()
             on_progress(done := done + 1)
     if lines != output:
-        from datasets import Dataset
-
         # The folder appears whole or not at all, so an interruption here can be resumed too.
         with TemporaryDirectory(dir=lines.parent) as scratch:
             Dataset.from_json(glob.escape(str(lines)), cache_dir=scratch).save_to_disk(f"{scratch}/rows")
@@ -137,7 +137,7 @@ def write_examples(
         lines.unlink()
 
 
-def _in_parallel(examples: DataSet, indices: range, workers: int) -> Generator[bytes, None, None]:
+def _in_parallel(examples: DataSet, indices: range, workers: int) -> Generator[bytes]:
     """The lines in order. Only a few wait at a time, and a worker's death is an error."""
     pool = ProcessPoolExecutor(workers, initializer=_serve_parent)
     waiting: deque[Future[list[bytes]]] = deque()

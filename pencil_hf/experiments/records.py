@@ -4,13 +4,14 @@ import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
+
+lazy from datasets import Dataset, load_from_disk
 
 from ..tasks.files import NOT_TEXT
 from ..tasks.task import Task
 from ..tasks.vocabulary import END, END_OF_PROMPT, START
 
-Item = TypeVar("Item")
 MAX_LINE_BYTES = 1 << 26
 ONE_A_LINE = "the file must be JSON Lines, with one object on each line"
 
@@ -38,7 +39,7 @@ def trace_of(record: dict[str, Any]) -> dict[str, str]:
     return {"prompt": record["prompt"], "completion": record["completion"]}
 
 
-def read_records(path: Path, convert: Callable[[dict[str, Any]], Item]) -> Iterator[Item]:
+def read_records[Item](path: Path, convert: Callable[[dict[str, Any]], Item]) -> Iterator[Item]:
     """Yields `convert(record)` for each line or row. Whatever is wrong with one raises `ValueError` with its place."""
     if path.is_dir():
         for number, row in enumerate(load_split(path)):
@@ -56,8 +57,6 @@ def read_records(path: Path, convert: Callable[[dict[str, Any]], Item]) -> Itera
 
 def load_split(folder: Path) -> Any:
     """The one `Dataset` that `save_to_disk` wrote."""
-    from datasets import Dataset, load_from_disk
-
     if not isinstance(rows := load_from_disk(str(folder)), Dataset):
         raise ValueError(f"{folder} holds several splits; give the folder of one: {', '.join(rows)}")
     return rows

@@ -23,6 +23,7 @@ from .card import Subject, command_for, subject_of
 from .problems import TooFewProblemsError, draw
 from .recipes import Recipe
 from .records import problem_of, read_problems, read_records, trace_of
+lazy from ..traces.tokenizing import tokenize_traces
 
 TEST_ROWS = 32
 ATTEMPTS = 1000
@@ -105,7 +106,7 @@ class FreshRows(WindowedRows):
                 task, rng, size, varied=varied, test=self.test, excluded=self.excluded, past_limits=past_limits
             )
             words = self.setting.completion(problem, MAX_VARIED_TOKENS if varied and recipe.edition > 1 else inf)
-        except (TooFewProblemsError, TraceTooLongError):
+        except TooFewProblemsError, TraceTooLongError:
             if not varied:
                 raise
             return None
@@ -157,8 +158,6 @@ def fresh_material(recipe: Recipe, setting: Setting, exclude: Collection[Path]) 
 
 def saved_material(recipe: Recipe, setting: Setting) -> Material:
     """The traces in `recipe.data`. The first few are held out, with any others that have the same prompts."""
-    from ..traces.tokenizing import tokenize_traces
-
     traces = list(read_records(Path(str(recipe.data)), partial(_training_trace, setting)))
     held_out = {trace["prompt"] for trace in traces[: max(1, min(TEST_ROWS, len(traces) // 10))]}
     if all(trace["prompt"] in held_out for trace in traces):

@@ -91,7 +91,7 @@ def _agrees_with_remains(recipe: Recipe, folder: Path, checkpoint: Path | None) 
 def _is_whole(checkpoint: Path) -> bool:
     try:
         safe_open(checkpoint / "model.safetensors", "pt")
-    except (SafetensorError, OSError):
+    except SafetensorError, OSError:
         return False
     archives = [checkpoint / "optimizer.pt", checkpoint / "scheduler.pt", *checkpoint.glob("rng_state*.pth")]
     return (
@@ -113,7 +113,7 @@ def _read_json(path: Path) -> dict[str, Any]:
     """Empty for a file that is missing or was not written to its end."""
     try:
         fields = json.loads(path.read_bytes())
-    except (FileNotFoundError, ValueError):
+    except FileNotFoundError, ValueError:
         return {}
     return fields if isinstance(fields, dict) else {}
 

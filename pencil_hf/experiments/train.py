@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import sys
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from pathlib import Path
@@ -195,6 +196,8 @@ def _arguments(
         save_total_limit=2,
         include_num_input_tokens_seen="all",
         dataloader_num_workers=workers,
+        # By default each worker would import torch and the user's script again, and could not take a local function.
+        dataloader_multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
         dataloader_pin_memory=device.type == "cuda",
         report_to="none",
         disable_tqdm=True,

@@ -105,7 +105,7 @@ class PencilGRPOTrainer(GRPOTrainer):
     def _generate(self, prompts: list[Any]) -> tuple[Any, ...]:
         """Puts the answers and the counts where TRL takes the rewards' arguments from."""
         prompt_ids, traces, tool_mask, _, logprobs, candidates, _, images = super()._generate(prompts)
-        answers = list(map(self._answer, prompts, self._rollouts))
+        answers = list(map(self._answer, prompts, self._rollouts, strict=True))
         fields = {name: [getattr(rollout, name) for rollout in self._rollouts] for name in (*COUNTS, "stop_reason")}
         for name in ("peak_context", "reductions"):
             self._log_metric(f"completions/mean_{name}", sum(fields[name]) / len(prompts))

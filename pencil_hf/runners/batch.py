@@ -28,7 +28,7 @@ class Batch(NamedTuple):
     blocks: np.ndarray
 
     @classmethod
-    def of(cls, chunks: list[Chunk]) -> "Batch":
+    def of(cls, chunks: list[Chunk]) -> Batch:
         tokens: list[int] = []
         positions: list[int] = []
         wanted: list[int] = []

@@ -10,6 +10,7 @@ import torch
 import typer
 
 from ..extras import needs_extra
+lazy from .model import load
 
 with needs_extra("serve"):
     import gguf
@@ -146,7 +147,6 @@ def main(
     output: Annotated[Path, typer.Argument(help="A new .gguf file.")],
 ) -> None:
     """Write a model in float32 for llama-server, to run behind `pencil serve --engine`."""
-    from .model import load
 
     try:
         if output.exists():

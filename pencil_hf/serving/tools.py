@@ -11,7 +11,7 @@ def split_tool_calls(tokenizer: Any, answer: str, tools: list[dict[str, Any]]) -
     """The content and the calls, in OpenAI's form. A call that the model got wrong stays in the content."""
     try:
         message = Message.read({"role": "assistant", **tokenizer.parse_response(answer, prefix="", tools=tools)})
-    except (ValueError, LookupError, TypeError):
+    except ValueError, LookupError, TypeError:
         return answer, []
     calls = [
         {"index": index, "id": f"call_{uuid.uuid4().hex}", "type": "function", "function": _spell(call["function"])}

@@ -43,7 +43,7 @@ class OwnTask:
     path: Path | None = None
 
     @classmethod
-    def load(cls, source: str | os.PathLike[str] | Example, check: Check | None = None) -> "OwnTask":
+    def load(cls, source: str | os.PathLike[str] | Example, check: Check | None = None) -> OwnTask:
         """Takes `example` itself, or the file that defines it."""
         if callable(source):
             return cls(getattr(source, "__name__", "task"), source, check)

@@ -3,16 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from math import inf
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+lazy from transformers import PreTrainedTokenizerBase
 
 from ..core.markers import CALL, RETURN
 from ..core.rule import DEFAULT_BUDGET
 from .editions import EDITION, EDITIONS
 from .task import Style, Task, TraceTooLongError
 from .vocabulary import END, END_OF_PROMPT, START, surviving, word_tokenizer
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 MAX_REFERENCE_TOKENS = 2 * DEFAULT_BUDGET
 MODES = ("pencil", "cot", "answer")
@@ -46,7 +45,7 @@ class Setting:
         choose("mode", self.mode, MODES)
 
     @classmethod
-    def from_config(cls, config: Any) -> "Setting":
+    def from_config(cls, config: Any) -> Setting:
         if not getattr(config, "pencil_task", None):
             raise ValueError("this model's config names no built-in task. To evaluate it on your own, give --task")
         return cls(**{"edition": 1, **config.pencil_task})
@@ -62,7 +61,7 @@ class Setting:
     def wording(self) -> Style:
         return self.problems.styles[self.style]
 
-    def new_tokenizer(self) -> "PreTrainedTokenizerBase":
+    def new_tokenizer(self) -> PreTrainedTokenizerBase:
         return word_tokenizer([PLAIN_RETURN, *self.wording.words])
 
     def check(self, problem: Any) -> None:

@@ -5,11 +5,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from random import Random
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from .files import read_text
 
-Problem = TypeVar("Problem")
 Hints = Callable[[Sequence[str]], Iterable[tuple[int, bool]]]
 DEFAULT_COUNT = 100  # test problems of each size
 SHARES = 16  # problems fall into so many by a hash, and the first share is kept for testing
@@ -29,7 +28,7 @@ def check_length(words: Sequence[str], limit: float) -> None:
 
 
 @dataclass(frozen=True)
-class Style(Generic[Problem]):
+class Style[Problem]:
     """One way to put a task into words.
 
     Attributes:
@@ -54,7 +53,7 @@ class Style(Generic[Problem]):
 
 
 @dataclass(frozen=True)
-class Task(Generic[Problem]):
+class Task[Problem]:
     """A family of problems. Each problem has a `size`, and a `to_record()` that `from_record` reads back.
 
     Attributes:

@@ -4,15 +4,13 @@ import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers, processors
+lazy from transformers import PreTrainedTokenizerFast  # slow, and `pencil data` needs only the words
 
 from ..core.markers import CALL, RETURN, SEP
 from ..core.rule import Markers, reduce
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerFast
 
 START, END_OF_PROMPT, END = "<|startoftext|>", "<|endofprompt|>", "<|endoftext|>"
 # The same words for `tokenizers` and for `re`, to which alone four control characters are white space.
@@ -39,15 +37,13 @@ def words_in(text: str) -> list[str]:
     return [word for word in tokens_in(text) if word not in SPECIAL_WORDS]
 
 
-def word_tokenizer(words: Iterable[Any]) -> "PreTrainedTokenizerFast":
+def word_tokenizer(words: Iterable[Any]) -> PreTrainedTokenizerFast:
     """A tokenizer for these words and the markers. It opens each text with the start token, and refuses other words.
 
     Args:
         words: Words, integers, texts of several words, or rows with a `"prompt"` and a `"completion"`. They get their
             ids in the order given; the words of rows and of a set, in sorted order.
     """
-    from transformers import PreTrainedTokenizerFast  # slow to import, and `pencil data` needs only the words
-
     vocabulary = dict.fromkeys([*SPECIAL_WORDS, *_words_of(words)])
     ids = {word: index for index, word in enumerate(vocabulary)}
     # The unknown token is not in the vocabulary, so an unknown word raises.

@@ -21,7 +21,7 @@ class Message:
     other: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def read(cls, message: Any) -> "Message":
+    def read(cls, message: Any) -> Message:
         message = message.model_dump() if hasattr(message, "model_dump") else message  # as OpenAI's client gives it
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise ValueError("each message needs a 'role' and its 'content'")
@@ -48,7 +48,7 @@ class Message:
         calls = tuple(map(_read_call, from_json(other.pop("tool_calls", None) or (), "tool_calls")))
         return cls(role, content, "".join(thoughts), calls, tuple(parts), other)
 
-    def edit(self, change: Callable[[str], str]) -> "Message":
+    def edit(self, change: Callable[[str], str]) -> Message:
         """Changes the content and the reasoning. Parts stay apart if that comes to the same."""
         content, parts = map_text(change, self.content), tuple(map(change, self.parts))
         parts = parts if "".join(parts) == content else ()

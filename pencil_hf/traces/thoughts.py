@@ -58,7 +58,7 @@ class Thought:
     opening: str = ""
 
     @classmethod
-    def of(cls, reply: str) -> "Thought":
+    def of(cls, reply: str) -> Thought:
         """The thought is what stands before `</think>`, or in Memento's markup, or else before the last paragraph."""
         if CLOSE in reply:
             before = reply[: reply.index(CLOSE)].rstrip()
@@ -68,7 +68,7 @@ class Thought:
             return cls(reply[: tags[-1].end()], reply[tags[-1].end() :])
         return cls(*split_last(reply))
 
-    def with_answer(self, answer: str) -> "Thought":
+    def with_answer(self, answer: str) -> Thought:
         if CLOSE in self.answer:
             return Thought(self.text, f"{self.answer.rstrip()}\n\n{answer}", self.opening)
         text = self.text + self.answer

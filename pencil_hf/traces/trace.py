@@ -3,16 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
+
+lazy from transformers import PreTrainedTokenizerBase
 
 from ..core.markers import DEFAULT_SPELLINGS, escape, marker_spellings
 from .state import StateWatch
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
 # The traces whose `with` blocks are running, innermost last.
-recording: ContextVar[tuple["Trace", ...]] = ContextVar("recording", default=())
+recording: ContextVar[tuple[Trace, ...]] = ContextVar("recording", default=())
 # An empty answer would restore the context that led to the call, and a greedy model would make that call for ever.
 DONE = " done"
 
@@ -43,7 +41,7 @@ class Trace:
     ```
     """
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase | None" = None) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase | None = None) -> None:
         self._tokenizer = tokenizer
         self._call, self._sep, self._return = DEFAULT_SPELLINGS if tokenizer is None else marker_spellings(tokenizer)
         self._parts: list[str] = []
@@ -62,7 +60,7 @@ class Trace:
         self._text.append(text)
 
     @contextmanager
-    def call(self, text: str = "") -> Iterator["Call"]:
+    def call(self, text: str = "") -> Iterator[Call]:
         """Opens a call that starts with `text`.
 
         If the block ends without an answer, the answer is " done", or the name of the exception that ended it.
@@ -82,7 +80,7 @@ class Trace:
                 call.answer(answer)
             self._calls.pop()
 
-    def __enter__(self) -> "Trace":
+    def __enter__(self) -> Trace:
         recording.set((*recording.get(), self))
         return self
 
@@ -111,7 +109,7 @@ class Trace:
         self._parts.append(escape("".join(self._text), self._tokenizer) + marker)
         self._text = [text]
 
-    def _reduce(self, call: "Call", text: str, *, reopen: bool) -> None:
+    def _reduce(self, call: Call, text: str, *, reopen: bool) -> None:
         self._check(text)
         if call.answered or self._calls[-1] is not call:
             raise ValueError("Only the innermost open call can answer.")

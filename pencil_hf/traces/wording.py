@@ -50,7 +50,7 @@ def call_wording(function: Callable[..., Any], custom: Callable[..., str] | None
 def _signature(function: Any) -> Signature | None:
     try:
         return signature(function)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return None
 
 

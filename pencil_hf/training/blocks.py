@@ -37,7 +37,7 @@ class Block(NamedTuple):
     kept: int  # how many of them are the previous block's first
     bias: Tensor  # [queries, last keys]: 0 or -inf. Every query sees the keys before these.
 
-    def to(self, device: torch.device, dtype: torch.dtype) -> "Block":
+    def to(self, device: torch.device, dtype: torch.dtype) -> Block:
         return self._replace(keys=self.keys.to(device), bias=self.bias.to(device, dtype))
 
 

@@ -1,21 +1,19 @@
 """Turns what users give `view` into one row of token ids."""
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jinja2 import TemplateError
+lazy from transformers import PreTrainedTokenizerBase
 
 from ..core.markers import CALL
 from ..traces.encoding import TraceEncoder
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 # The encoder takes whole rows, so a message that comes without its chat is put behind this one.
 ANY_CHAT = [{"role": "user", "content": "?"}]
 
 
-def prompt_ids(tokenizer: "PreTrainedTokenizerBase", prompt: Any) -> list[int]:
+def prompt_ids(tokenizer: PreTrainedTokenizerBase, prompt: Any) -> list[int]:
     """From text, chat messages, token ids, or a tokenizer's output, whose padding is dropped."""
     if isinstance(prompt, str) or _is_chat(prompt):
         return _encode(tokenizer, "prompt", prompt, "")[0]
@@ -34,7 +32,7 @@ def prompt_ids(tokenizer: "PreTrainedTokenizerBase", prompt: Any) -> list[int]:
     return ids
 
 
-def trace_ids(tokenizer: "PreTrainedTokenizerBase", name: str, trace: Any, prompt: Any) -> list[int]:
+def trace_ids(tokenizer: PreTrainedTokenizerBase, name: str, trace: Any, prompt: Any) -> list[int]:
     """From text, the assistant's message, token ids, or the output of `generate`. `prompt` is as the user gave it."""
     if isinstance(trace, str) or _is_chat(trace):
         before = prompt if _is_chat(prompt) else ANY_CHAT if _is_chat(trace) else CALL
@@ -52,7 +50,7 @@ def _is_chat(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], Mapping)
 
 
-def _encode(tokenizer: "PreTrainedTokenizerBase", name: str, prompt: Any, trace: Any) -> tuple[list[int], list[int]]:
+def _encode(tokenizer: PreTrainedTokenizerBase, name: str, prompt: Any, trace: Any) -> tuple[list[int], list[int]]:
     try:
         turns = list(TraceEncoder(tokenizer)({"prompt": prompt, "completion": trace}))
     except (ValueError, TemplateError) as error:

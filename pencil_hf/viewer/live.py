@@ -1,19 +1,16 @@
 """`LiveView`: a run in the terminal, as it happens."""
 
 from time import monotonic
-from typing import TYPE_CHECKING
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.panel import Panel
 from rich.table import Table
 from rich.text import Text
+lazy import torch
+lazy from transformers import PreTrainedTokenizerBase
 
 from .spelling import Speller
-
-if TYPE_CHECKING:
-    import torch
-    from transformers import PreTrainedTokenizerBase
 
 FRAMES_PER_SECOND = 15
 # Where drawing is slow, frames come less often, so that it takes no more than this share of the time.
@@ -36,7 +33,7 @@ class LiveView:
 
     def __init__(
         self,
-        tokenizer: "PreTrainedTokenizerBase",
+        tokenizer: PreTrainedTokenizerBase,
         *,
         console: Console | None = None,
         height: int = 12,
@@ -55,7 +52,7 @@ class LiveView:
     def peak_context(self) -> int:
         return max(self._peak, len(self.context))
 
-    def put(self, value: "torch.Tensor") -> None:
+    def put(self, value: torch.Tensor) -> None:
         """Takes the prompt, then each generated token."""
         if self._live is None:
             self._start(value.tolist())

@@ -8,7 +8,9 @@ from itertools import groupby
 from os import PathLike
 from pathlib import Path
 from string import Template
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+lazy from transformers import PreTrainedTokenizerBase
 
 from ..core.markers import marker_ids, marker_spellings
 from ..core.rule import Markers
@@ -16,9 +18,6 @@ from ..tasks.vocabulary import END, START, word_tokenizer, words_in
 from .inputs import prompt_ids, trace_ids
 from .spelling import Speller, Token, as_written, visible
 from .timeline import Timeline, first_departure, timeline
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 MAX_TOKENS = 2_000_000
 # How much of the reference is shown from the departure on.
@@ -51,7 +50,7 @@ class Page:
 
 
 def view(
-    tokenizer: "PreTrainedTokenizerBase",
+    tokenizer: PreTrainedTokenizerBase,
     prompt: Any,
     trace: Any,
     reference: Any = None,
@@ -121,7 +120,7 @@ def _compare(spell: Speller, trace: list[int], reference: list[int]) -> dict[str
 
 
 def _page(
-    tokenizer: "PreTrainedTokenizerBase",
+    tokenizer: PreTrainedTokenizerBase,
     prompt: list[Token],
     trace: list[Token],
     texts: dict[str, str],
@@ -153,7 +152,7 @@ def _survivors(tokens: list[Token], events: Timeline, start: int = 0) -> list[To
     return [tokens[index] for index in range(start, len(tokens)) if events.erased_at[index] == len(tokens)]
 
 
-def _summary(tokenizer: "PreTrainedTokenizerBase", tokens: list[Token]) -> str:
+def _summary(tokenizer: PreTrainedTokenizerBase, tokens: list[Token]) -> str:
     """The end of a text, without its start and end tokens."""
     bounds = (tokenizer.bos_token_id, tokenizer.eos_token_id)
     text = "".join(token.text for token in tokens[-SUMMARY_TOKENS:] if token.id not in bounds).strip()

@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 from functools import cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
+
+lazy from transformers import PreTrainedTokenizerBase
 
 from ..core.markers import marker_ids
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 BROKEN = "\ufffd"
 # A terminal would obey control characters and a browser would hide them, so they are shown as symbols.
@@ -26,7 +25,7 @@ def visible(text: str) -> str:
     return text.translate(VISIBLE)
 
 
-def as_written(tokenizer: "PreTrainedTokenizerBase", ids: list[int], text: str) -> list[Token]:
+def as_written(tokenizer: PreTrainedTokenizerBase, ids: list[int], text: str) -> list[Token]:
     """For a word-level tokenizer, which drops white space: each word with all that comes before it in `text`."""
     tokens, stop = [], 0
     for token, word in zip(ids, tokenizer.convert_ids_to_tokens(ids), strict=True):
@@ -38,7 +37,7 @@ def as_written(tokenizer: "PreTrainedTokenizerBase", ids: list[int], text: str) 
 class Speller:
     """Called with token ids, gives one piece of text for each, with the space that comes before it."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self.tokenizer = tokenizer
         self.markers = marker_ids(tokenizer)
         self._known: dict[tuple[int, ...], str] = {}
@@ -59,7 +58,7 @@ class Speller:
         return pieces
 
     def tokens(self, ids: Sequence[int]) -> list[Token]:
-        return list(map(cache(Token), ids, self(ids)))  # millions of tokens, but few different ones
+        return list(map(cache(Token), ids, self(ids), strict=True))  # millions of tokens, but few different ones
 
     def _text(self, ids: tuple[int, ...]) -> str:
         if ids not in self._known:

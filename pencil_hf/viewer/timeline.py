@@ -16,7 +16,7 @@ class Call:
     start: int
     sep: int | None = None
     ret: int | None = None
-    parent: "Call | None" = None
+    parent: Call | None = None
 
 
 @dataclass

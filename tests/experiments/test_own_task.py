@@ -1,6 +1,7 @@
 """A task in one file, through the commands and through Python."""
 
 import json
+import sys
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -191,6 +192,16 @@ def test_data_and_view_take_the_file(run, task, tmp_path):
 def test_a_task_file_may_be_saved_as_python_allows(encoding, task, tmp_path):
     text = f"# coding: {encoding.removesuffix('-sig')}\n# é\n{FIRST}".replace("\n", "\r\n")
     assert OwnTask.load(written(tmp_path, text, encoding)).row(Random(0), 1) == OwnTask.load(task).row(Random(0), 1)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a worker has to import the task")
+def test_workers_take_a_local_function_and_change_nothing(task, tmp_path):
+    example = OwnTask.load(task).example
+    alone, helped = (
+        train_task(lambda rng, size: example(rng, size), tmp_path / str(workers), steps=3, workers=workers, **TINY)
+        for workers in (0, 1)
+    )
+    torch.testing.assert_close(helped.state_dict(), alone.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

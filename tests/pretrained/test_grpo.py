@@ -206,7 +206,7 @@ def test_rewards_see_the_answer_and_the_counts():
         assert given["completions"][row] == tokenizer.decode(answer, skip_special_tokens=True)
         assert given["generated_tokens"][row] == len(trace)
         assert given["peak_context"][row] == max(lengths[:-1]) + 1
-        assert given["reductions"][row] == sum(map(int.__lt__, lengths[1:], lengths))
+        assert given["reductions"][row] == sum(map(int.__lt__, lengths[1:], lengths[:-1], strict=True))
         assert given["stop_reason"][row] == ("end" if ended else "budget")
     assert any(given["reductions"]) and (False, True) in kinds
     assert trainer.state.log_history[0]["completions/mean_peak_context"] == sum(given["peak_context"]) / 64

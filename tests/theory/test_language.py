@@ -21,15 +21,15 @@ def numbers(value, tokens=TOKENS):
 @pytest.mark.parametrize("name", ["add", "sub", "mul", "eq", "ne", "lt", "le", "gt", "ge"])
 def test_arithmetic_and_comparisons(name):
     apply = getattr(operator, name)
-    assert numbers(apply(X, Y)) == list(map(apply, xs, ys))
+    assert numbers(apply(X, Y)) == list(map(apply, xs, ys, strict=True))
     assert numbers(apply(X, 1)) == [apply(x, 1) for x in xs]
     assert numbers(apply(3, X)) == [apply(3, x) for x in xs]
-    assert numbers(apply(fasp.concat(X, Y), P)) == list(zip(map(apply, xs, ps), map(apply, ys, ps), strict=True))
+    assert numbers(apply(fasp.concat(X, Y), P)) == [(apply(x, p), apply(y, p)) for x, y, p, _ in map(ROWS.get, TOKENS)]
 
 
 @pytest.mark.parametrize("apply", [operator.and_, operator.or_, operator.xor])
 def test_logic(apply):
-    assert numbers(apply(P, Q)) == list(map(apply, ps, qs))
+    assert numbers(apply(P, Q)) == list(map(apply, ps, qs, strict=True))
     assert numbers(apply(True, ~Q)) == [apply(1, 1 - q) for q in qs]
 
 
@@ -54,7 +54,7 @@ LOCAL = {
 @pytest.mark.parametrize("name", LOCAL)
 def test_local_operators(name):
     value, meaning = LOCAL[name]
-    assert numbers(value) == list(map(meaning, *COLUMNS))
+    assert numbers(value) == list(map(meaning, *COLUMNS, strict=True))
 
 
 def best_positions(scores):
@@ -74,8 +74,8 @@ PREFIX = {
     "seq_sum": (fasp.seq_sum(X), lambda x, y, p, q: sum(x)),
     "seq_max": (fasp.seq_max(fasp.concat(-X, Y / 3)), lambda x, y, p, q: (-min(x), Fraction(max(y), 3))),
     "seq_min": (fasp.seq_min(X), lambda x, y, p, q: min(x)),
-    "seq_or": (fasp.seq_or(P & ~Q), lambda x, y, p, q: any(map(operator.gt, p, q))),
-    "seq_and": (fasp.seq_and(P | Q), lambda x, y, p, q: all(map(max, p, q))),
+    "seq_or": (fasp.seq_or(P & ~Q), lambda x, y, p, q: any(map(operator.gt, p, q, strict=True))),
+    "seq_and": (fasp.seq_and(P | Q), lambda x, y, p, q: all(map(max, p, q, strict=True))),
     "attend": (fasp.attend(Y, X, N), lambda x, y, p, q: 1 + mean(best_positions([y[-1] * k for k in x]))),
     "rightmost": (fasp.rightmost(Y, X, N), lambda x, y, p, q: 1 + best_positions([y[-1] * k for k in x])[-1]),
     "latest": (fasp.latest(N, when=P), lambda x, y, p, q: 1 + best_positions(p)[-1]),
@@ -133,6 +133,7 @@ PAIR, TRIPLE = fasp.concat(X, Y), fasp.concat(X, Y, P)
         (lambda: 0 < X < 3, TypeError, "no truth value"),
         (lambda: X == "a", TypeError, "embed for tokens"),
         (lambda: numbers(fasp.assume(X / 2, fasp.Kind.INTEGER), ["a", "c"]), ValueError, "is 3/2 at token 2"),
+        (lambda: fasp.assume(X, [fasp.Kind.INTEGER] * 2), ValueError, "size 1, but there are 2 kinds"),
         (lambda: fasp.predict(fasp.Program({"a": 0}), ["z"]), ValueError, "'z' is not in"),
         (lambda: fasp.compile_program(fasp.Program({"a": fasp.is_token("z")})), ValueError, "'z', but gives it no"),
     ],

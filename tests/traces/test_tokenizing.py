@@ -2,6 +2,7 @@ import pytest
 import torch
 from datasets import Dataset, DatasetDict, IterableDataset, load_dataset
 from tiny_text import bpe_tokenizer, enabled, fib_rows, sentencepiece_tokenizer
+from torch.utils.data import DataLoader
 
 from pencil_hf import PencilCollator, Trace, dry_run, escape, tokenize_traces, word_tokenizer
 from pencil_hf.core.markers import marker_ids
@@ -96,6 +97,12 @@ def test_every_kind_of_data_set_gives_the_same_rows(tokenizer, tmp_path):
         tokenize_traces(streams, tokenizer, window=50)["train"],
     ):
         assert list(result) == expected
+
+
+def test_a_stream_reaches_the_workers_of_a_data_loader(tokenizer):
+    rows = fib_rows(range(7))
+    stream = tokenize_traces(Dataset.from_list(rows).to_iterable_dataset(), tokenizer, window=50)
+    assert list(DataLoader(stream, batch_size=None, num_workers=1)) == list(tokenize_traces(rows, tokenizer, window=50))
 
 
 def test_a_large_vocabulary_gets_shorter_windows(tokenizer):

@@ -33,7 +33,7 @@ class Sampling:
     repetition_penalty: float = 1.0
 
     @classmethod
-    def of(cls, params: SamplingParams) -> "Sampling":
+    def of(cls, params: SamplingParams) -> Sampling:
         """Raises `NotImplementedError` for a setting that a remote engine would not follow."""
         kinds = list(map(type, params.processors))
         refused = [kind.__name__ for kind in kinds if kind not in PROCESSORS]

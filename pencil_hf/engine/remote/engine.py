@@ -108,7 +108,7 @@ class RemoteEngine:
             self._thread.join()
             self._loop.close()
 
-    def __enter__(self) -> "RemoteEngine":
+    def __enter__(self) -> RemoteEngine:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -135,7 +135,7 @@ class RemoteEngine:
         self._runs[sequence] = asyncio.create_task(self._run(sequence, sampling))
         self._runs[sequence].add_done_callback(partial(self._finish, sequence))
 
-    def _finish(self, sequence: Sequence, task: "asyncio.Task[None]") -> None:
+    def _finish(self, sequence: Sequence, task: asyncio.Task[None]) -> None:
         del self._runs[sequence]
         if task.cancelled():
             sequence.stop_reason = sequence.stop_reason or "abort"

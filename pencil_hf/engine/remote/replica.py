@@ -55,7 +55,7 @@ class Replica:
         try:
             async with asyncio.timeout(CHECK_TIMEOUT):
                 self.api = await self._identify(least_context)
-        except (LookupError, TypeError):
+        except LookupError, TypeError:
             raise ValueError(f"{self.url} does not answer as vLLM or llama-server does.") from None
         except TimeoutError:
             raise ConnectionError(f"{self.url} does not answer.") from None

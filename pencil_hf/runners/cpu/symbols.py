@@ -48,16 +48,16 @@ class Graph:
         self.registers.append(content)
         return len(self.registers) - 1 << COLUMN_BITS
 
-    def rows(self, cell: int, width: int) -> "Symbol":
+    def rows(self, cell: int, width: int) -> Symbol:
         """`[tokens, width]`, from `cell` on."""
         return Symbol(self, (cell + np.arange(width) << TOKEN_BITS) + np.arange(self.tokens)[:, None])
 
-    def constant(self, value: Tensor) -> "Symbol":
+    def constant(self, value: Tensor) -> Symbol:
         """`value` is contiguous, in float32."""
         cells = self.register(value) + np.arange(value.numel()).reshape(value.shape)
         return Symbol(self, cells << TOKEN_BITS | ANY_TOKEN)
 
-    def number(self, value: float) -> "Symbol":
+    def number(self, value: float) -> Symbol:
         if value not in self._numbers:
             self._numbers[value] = self.constant(torch.tensor(value, dtype=torch.float32, device="cpu"))
         return self._numbers[value]
@@ -69,7 +69,7 @@ class Graph:
         self.steps.append(Step(code, width, out, a, a if b is None else b, fields))
         return out
 
-    def pointwise(self, code: int, *operands: "Symbol | float") -> "Symbol":
+    def pointwise(self, code: int, *operands: Symbol | float) -> Symbol:
         codes = np.broadcast_arrays(*((x if isinstance(x, Symbol) else self.number(x)).codes for x in operands))
         owners = np.minimum.reduce([each & ANY_TOKEN for each in codes]).ravel()
         if len(set(np.bincount(owners, minlength=self.tokens))) != 1 or owners.max() >= self.tokens:
@@ -100,22 +100,22 @@ class Symbol:
     graph: Graph
     codes: np.ndarray
 
-    def apply(self, code: int, *others: "Symbol | float") -> "Symbol":
+    def apply(self, code: int, *others: Symbol | float) -> Symbol:
         return self.graph.pointwise(code, self, *others)
 
-    def __add__(self, other: Any) -> "Symbol":
+    def __add__(self, other: Any) -> Symbol:
         return self.apply(op.ADD, other)
 
-    def __sub__(self, other: Any) -> "Symbol":
+    def __sub__(self, other: Any) -> Symbol:
         return self.apply(op.SUBTRACT, other)
 
-    def __mul__(self, other: Any) -> "Symbol":
+    def __mul__(self, other: Any) -> Symbol:
         return self if isinstance(other, int | float) and other == 1 else self.apply(op.MULTIPLY, other)
 
-    def __truediv__(self, other: Any) -> "Symbol":
+    def __truediv__(self, other: Any) -> Symbol:
         return self.apply(op.DIVIDE, other)
 
-    def reciprocal(self) -> "Symbol":
+    def reciprocal(self) -> Symbol:
         return self.graph.pointwise(op.DIVIDE, 1, self)
 
     def first_cell(self) -> int:
@@ -126,7 +126,7 @@ class Symbol:
         cells = self.graph.cells(rows.codes)
         return int(cells[0]) if (np.diff(cells) == 1).all() else rows.apply(op.COPY).first_cell()
 
-    def mean(self) -> "Symbol":
+    def mean(self) -> Symbol:
         """Over the last axis, which is kept."""
         graph, width = self.graph, self.codes.shape[-1]
         groups = self.codes.reshape(-1, width)

@@ -113,7 +113,7 @@ def _rows_of(builder: Any, matrices: tuple[Any, ...]) -> list[Callable[[Any, Any
 
         return place
 
-    return list(map(of, matrices[::2], matrices[1::2]))
+    return list(map(of, matrices[::2], matrices[1::2], strict=True))
 
 
 def _specialise(builder: Any, emit: Any, *choices: tuple[Any, Any], chosen: tuple[int, ...] = ()) -> None:

@@ -19,11 +19,11 @@ class Formula:
     prefix: tuple[tuple[str, int], ...] = ()
 
     @classmethod
-    def of(cls, clauses: Iterable[Iterable[int]], prefix: Iterable[Iterable[Any]] = ()) -> "Formula":
+    def of(cls, clauses: Iterable[Iterable[int]], prefix: Iterable[Iterable[Any]] = ()) -> Formula:
         return cls(tuple(map(tuple, clauses)), tuple((kind, variable) for kind, variable in prefix))
 
     @classmethod
-    def from_record(cls, record: Any) -> "Formula":
+    def from_record(cls, record: Any) -> Formula:
         clauses, prefix = record["clauses"], record.get("prefix", [])
         if not _is_table(clauses) or not _is_table(prefix):
             raise ValueError('"clauses" and "prefix" must be lists of lists')
@@ -49,7 +49,7 @@ class Formula:
         free = {abs(literal) for clause in self.clauses for literal in clause} - {v for _, v in self.prefix}
         return (*((EXISTS, variable) for variable in sorted(free)), *self.prefix)
 
-    def renumbered(self) -> "Formula":
+    def renumbered(self) -> Formula:
         """The same formula, closed, with its variables numbered from 1 in the order of their quantifiers."""
         prefix = self.closed_prefix()
         names = {sign * old: sign * new for new, (_, old) in enumerate(prefix, 1) for sign in (1, -1)}

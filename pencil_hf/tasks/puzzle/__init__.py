@@ -19,7 +19,7 @@ def _describe(grid: Any) -> str:
         [" ".join(str(cell).split()) for cell in (name, *values)] for name, values in [("house", houses), *grid.items()]
     ]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return "\n".join("  ".join(map(str.ljust, row, widths, strict=True)).rstrip() for row in rows)
 
 
 PUZZLE = Task(

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 from .graph import Assumption, Attention, Gate, Kind, Length, Linear, Named, Node, Number, Table, Vector, in_order
 from .language import Program
@@ -13,11 +13,11 @@ from .language import Program
 class Form:
     """A constant plus a weighted sum of units: what one row of a weight matrix computes."""
 
-    weights: Mapping["Unit", Number] = field(default_factory=dict)
+    weights: Mapping[Unit, Number] = field(default_factory=dict)
     constant: Number = 0
 
     @classmethod
-    def sum(cls, terms: Iterable[tuple[Number, "Form"]], constant: Number = 0) -> "Form":
+    def sum(cls, terms: Iterable[tuple[Number, Form]], constant: Number = 0) -> Form:
         weights: dict[Unit, Number] = {}
         for factor, form in terms:
             constant += factor * form.constant
@@ -26,7 +26,7 @@ class Form:
         return cls({unit: weight for unit, weight in weights.items() if weight}, constant)
 
     @cached_property
-    def expanded(self) -> "Form":
+    def expanded(self) -> Form:
         """The same sum, with each store replaced by what it holds."""
         terms = ((w, u.form.expanded if isinstance(u, Store) else Form({u: 1})) for u, w in self.weights.items())
         return Form.sum(terms, self.constant)
@@ -105,9 +105,6 @@ class Store(Unit):
     name: str | None = None
 
 
-Part = TypeVar("Part", bound=Unit | Head)
-
-
 class Circuit:
     """A program's `scores` as forms, and its `units`, each after the ones it depends on."""
 
@@ -172,7 +169,7 @@ class Circuit:
     def _unit(self, identity: Hashable, unit: Unit) -> Form:
         return Form({self._shared(identity, unit): 1})
 
-    def _shared(self, identity: Hashable, part: Part) -> Part:
+    def _shared[Part: Unit | Head](self, identity: Hashable, part: Part) -> Part:
         return self._parts.setdefault((type(part), identity), part)
 
 

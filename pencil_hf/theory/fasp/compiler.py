@@ -1,7 +1,7 @@
 """From a FASP program to a transformer's weights."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -14,8 +14,6 @@ from .language import END, Program
 from .layout import Layout
 from .modeling_fasp import FaspConfig, FaspForCausalLM
 from .precision import Precision, find_precision
-
-Item = TypeVar("Item")
 
 
 class Sublayer(NamedTuple):
@@ -118,7 +116,7 @@ def _tokenizer(vocabulary: list[str], context: int) -> PreTrainedTokenizerFast:
     )
 
 
-def _padded(items: Sequence[Item], size: int, filler: Item) -> list[Item]:
+def _padded[Item](items: Sequence[Item], size: int, filler: Item) -> list[Item]:
     return [*items, *[filler] * (size - len(items))]
 
 

@@ -19,7 +19,7 @@ class Kind(IntEnum):
     RATIONAL = 2
 
     @classmethod
-    def of(cls, number: Number) -> "Kind":
+    def of(cls, number: Number) -> Kind:
         if number in (0, 1):
             return cls.BOOLEAN
         return cls.INTEGER if number.denominator == 1 else cls.RATIONAL
@@ -27,7 +27,7 @@ class Kind(IntEnum):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Node:
-    inputs: tuple["Node", ...]
+    inputs: tuple[Node, ...]
 
 
 @dataclass(frozen=True, eq=False, repr=False)

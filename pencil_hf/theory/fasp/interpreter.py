@@ -32,7 +32,7 @@ def _apply(node: Node, inputs: list[list[Vector]], tokens: Sequence[str]) -> lis
         case Linear():
             return [_affine(node, [source[position] for source in inputs]) for position in positions]
         case Gate():
-            return [tuple(map(_gate, a, b)) for a, b in zip(*inputs, strict=True)]
+            return [tuple(map(_gate, a, b, strict=True)) for a, b in zip(*inputs, strict=True)]
         case Attention():
             queries, keys, values = inputs
             return [_attend(queries[position], keys[: position + 1], values) for position in positions]

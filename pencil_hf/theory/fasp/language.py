@@ -3,13 +3,12 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from numbers import Integral, Real
-from typing import TypeAlias
 
 from .graph import Assumption, Attention, Gate, Kind, Length, Linear, Named, Node, Number, Table, Term, Vector
 
-Scalar: TypeAlias = float | Fraction
-Constant: TypeAlias = Scalar | Sequence[Scalar]
-Operand: TypeAlias = "Value | Constant"
+type Scalar = float | Fraction
+type Constant = Scalar | Sequence[Scalar]
+type Operand = Value | Constant
 
 END = "<|endoftext|>"
 
@@ -27,7 +26,7 @@ class Value:
         if not self.kinds:
             raise ValueError("A value needs at least one component.")
 
-    def named(self, name: str, labels: Iterable[object] | None = None) -> "Value":
+    def named(self, name: str, labels: Iterable[object] | None = None) -> Value:
         """The same value, which the compiled model keeps in residual dimensions called `name` or `name[label]`."""
         if labels is None and len(self) == 1:
             return Value(Named((self.node,), (name,)), self.kinds)
@@ -45,30 +44,30 @@ class Value:
     def __len__(self) -> int:
         return len(self.kinds)
 
-    def __iter__(self) -> Iterator["Value"]:
+    def __iter__(self) -> Iterator[Value]:
         return (self[index] for index in range(len(self)))
 
-    def __getitem__(self, index: int | slice) -> "Value":
+    def __getitem__(self, index: int | slice) -> Value:
         if isinstance(index, int) and not -len(self) <= index < len(self):
             raise IndexError(f"A value of size {len(self)} has no component {index}.")
         chosen = range(len(self))[index] if isinstance(index, slice) else [index % len(self)]
         return _affine([self], [[Term(1, 0, component)] for component in chosen])
 
-    def __add__(self, other: Operand) -> "Value":
+    def __add__(self, other: Operand) -> Value:
         both = broadcast("+", self, other)
         return _affine(both, [[Term(1, 0, index), Term(1, 1, index)] for index in range(len(both[0]))])
 
-    def __neg__(self) -> "Value":
+    def __neg__(self) -> Value:
         return self * -1
 
-    def __sub__(self, other: Operand) -> "Value":
+    def __sub__(self, other: Operand) -> Value:
         a, b = broadcast("-", self, other)
         return a + -b
 
-    def __rsub__(self, other: Operand) -> "Value":
+    def __rsub__(self, other: Operand) -> Value:
         return as_value(other) - self
 
-    def __mul__(self, other: Operand) -> "Value":
+    def __mul__(self, other: Operand) -> Value:
         other = as_value(other)
         a, b = broadcast("*", self, other)
         for factor, rest in (other, a), (self, b):
@@ -79,54 +78,54 @@ class Value:
                 return gate(rest, factor)
         return gate(a, b) - gate(a, -b)
 
-    def __truediv__(self, other: Operand) -> "Value":
+    def __truediv__(self, other: Operand) -> Value:
         divisors = _constant(as_value(other))
         if not divisors or 0 in divisors:
             raise ValueError("FASP divides only by constants other than 0. For 1/n, multiply by inverse_length.")
         return self * [1 / Fraction(divisor) for divisor in divisors]
 
-    def __matmul__(self, other: Operand) -> "Value":
+    def __matmul__(self, other: Operand) -> Value:
         other = as_value(other)
         require_same_size("@", left=self, right=other)
         if weights := _constant(other):
             return linear([weights], self)
         return linear([[1] * len(self)], self * other)
 
-    def __abs__(self) -> "Value":
+    def __abs__(self) -> Value:
         return relu(self) + relu(-self)
 
-    def __ge__(self, other: Operand) -> "Value":
+    def __ge__(self, other: Operand) -> Value:
         difference = _difference(">=", self, other)
         return assume(relu(difference + 1) - relu(difference), Kind.BOOLEAN)
 
-    def __gt__(self, other: Operand) -> "Value":
+    def __gt__(self, other: Operand) -> Value:
         return _difference(">", self, other) >= 1
 
-    def __le__(self, other: Operand) -> "Value":
+    def __le__(self, other: Operand) -> Value:
         return -_difference("<=", self, other) >= 0
 
-    def __lt__(self, other: Operand) -> "Value":
+    def __lt__(self, other: Operand) -> Value:
         return -_difference("<", self, other) >= 1
 
-    def __eq__(self, other: Operand) -> "Value":  # type: ignore[override]
+    def __eq__(self, other: Operand) -> Value:  # type: ignore[override]
         difference = _difference("==", self, other)
         return assume((difference >= 0) - (difference >= 1), Kind.BOOLEAN)
 
-    def __ne__(self, other: Operand) -> "Value":  # type: ignore[override]
+    def __ne__(self, other: Operand) -> Value:  # type: ignore[override]
         return ~(_difference("!=", self, other) == 0)
 
-    def __invert__(self) -> "Value":
+    def __invert__(self) -> Value:
         require(Kind.BOOLEAN, "~", self)
         return assume(1 - self, Kind.BOOLEAN)
 
-    def __and__(self, other: Operand) -> "Value":
+    def __and__(self, other: Operand) -> Value:
         return gate(*_booleans("&", self, other))
 
-    def __or__(self, other: Operand) -> "Value":
+    def __or__(self, other: Operand) -> Value:
         a, b = _booleans("|", self, other)
         return assume(a + b - (a & b), Kind.BOOLEAN)
 
-    def __xor__(self, other: Operand) -> "Value":
+    def __xor__(self, other: Operand) -> Value:
         a, b = _booleans("^", self, other)
         return assume(a + b - 2 * (a & b), Kind.BOOLEAN)
 
@@ -169,7 +168,7 @@ def linear(matrix: Iterable[Constant], value: Value) -> Value:
 def gate(a: Operand, b: Operand) -> Value:
     """`a * relu(b)`: one neuron of a feed-forward layer for each component."""
     a, b = broadcast("gate", a, b)
-    return Value(Gate((a.node, b.node)), map(max, a.kinds, b.kinds))
+    return Value(Gate((a.node, b.node)), map(max, a.kinds, b.kinds, strict=True))
 
 
 def relu(value: Operand) -> Value:
@@ -189,9 +188,10 @@ def assume(value: Value, kind: Kind | Sequence[Kind]) -> Value:
 
     The interpreter checks the statement on the inputs it is given. The compiler relies on it.
     """
-    kinds = tuple(map(min, value.kinds, [kind] * len(value) if isinstance(kind, Kind) else kind))
-    if len(kinds) != len(value):
-        raise ValueError(f"assume: the value has size {len(value)}, but there are {len(kinds)} kinds.")
+    stated = [kind] * len(value) if isinstance(kind, Kind) else kind
+    if len(stated) != len(value):
+        raise ValueError(f"assume: the value has size {len(value)}, but there are {len(stated)} kinds.")
+    kinds = tuple(map(min, value.kinds, stated, strict=True))
     return value if kinds == value.kinds else Value(Assumption((value.node,), kinds), kinds)
 
 

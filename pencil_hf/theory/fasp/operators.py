@@ -75,7 +75,7 @@ def lookup(rows: Sequence[Constant], selector: Value) -> Value:
 
 
 def _either(result: Value, a: Value, b: Value) -> Value:
-    return assume(result, list(map(max, a.kinds, b.kinds)))
+    return assume(result, list(map(max, a.kinds, b.kinds, strict=True)))
 
 
 # Operators over the prefix: they look at every position up to the present one.

@@ -31,7 +31,7 @@ class Bound(NamedTuple):
     varying: float = 1.0
     error: float = 0.0
 
-    def after(self, roundings: int) -> "Bound":
+    def after(self, roundings: int) -> Bound:
         """The bound once the operations that compute the number have rounded that many times."""
         on_grid = self.varying == 1 and self.denominator.bit_count() == 1 and self.size * self.denominator < 2**53
         if on_grid and not self.error:
