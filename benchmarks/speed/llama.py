@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import cache
-from os.path import commonprefix
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -18,6 +17,7 @@ import torch
 
 from pencil_hf.core.rule import replay
 from pencil_hf.core.sequence import Sequence
+from pencil_hf.core.stopping import shared_length
 from pencil_hf.serving.conversion import write_gguf
 
 from .timing import Timing, now, timed
@@ -142,7 +142,7 @@ class Decoder:
     def _read_prompt(self, active: list[Sequence], row: Sequence) -> None:
         """Into the next free place. What it shares with the row before is copied, as our engine does."""
         start, slot = now(), len(active)
-        shared = len(commonprefix([active[-1].context[: active[-1].cached], row.context[:-1]])) if active else 0
+        shared = shared_length(active[-1].context[: active[-1].cached], row.context[:-1]) if active else 0
         if shared >= WORTH_COPYING:
             llama_cpp.llama_memory_seq_cp(self.memory, slot - 1, slot, -1, -1)
             llama_cpp.llama_memory_seq_rm(self.memory, slot, shared, -1)

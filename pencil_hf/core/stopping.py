@@ -1,6 +1,8 @@
 """Stop strings, for any tokenizer."""
 
-from os.path import commonprefix
+from collections.abc import Sequence
+from itertools import takewhile
+from operator import eq
 from typing import Any
 
 from torch import Tensor
@@ -24,8 +26,13 @@ class StopStrings:
         text = self.tokenizer.decode(tail)
         if not any(string in text for string in self.strings):
             return False
-        old = len(commonprefix([text, self.tokenizer.decode(tail[:-1])]))
+        old = shared_length(text, self.tokenizer.decode(tail[:-1]))
         return any(text.find(string, max(old - len(string) + 1, 0)) >= 0 for string in self.strings)
+
+
+def shared_length(a: Sequence[Any], b: Sequence[Any]) -> int:
+    """The length of the longest common prefix."""
+    return sum(takewhile(bool, map(eq, a, b)))
 
 
 def for_one_row(criterion: Any, markers: Markers) -> Any:

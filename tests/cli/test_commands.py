@@ -219,7 +219,7 @@ def test_a_closed_pipe_is_no_error(monkeypatch):
     def closed(*arguments, **options):
         raise BrokenPipeError(errno.EPIPE, "Broken pipe")
 
-    monkeypatch.setattr("pencil_hf.experiments.data.write_examples", closed)
+    monkeypatch.setattr(sys.modules["pencil_hf.cli.data"], "write_examples", closed)
     assert "error" not in pencil("data", "sat", "out.jsonl")[0].stderr
 
 
