@@ -46,9 +46,9 @@ def convergence(histories: dict) -> None:
 def learning_curves(histories: dict) -> None:
     [panel] = panels = _panels(1)
     for task, entries in histories.items():
-        minutes = [entry["cpu_seconds"] / 60 for entry in entries]
-        panel.plot(minutes, [100 * entry["wrong_tokens"] for entry in entries], ".-", label=NAMES[task])
-    panel.set(xlabel="minutes on one core", ylabel="wrong next tokens, %", yscale="log")
+        millions = [entry["tokens"] / 1e6 for entry in entries]
+        panel.plot(millions, [100 * entry["wrong_tokens"] for entry in entries], ".-", label=NAMES[task])
+    panel.set(xlabel="training tokens, millions", ylabel="wrong next tokens, %", yscale="log")
     _save(panels, "paper_traces")
 
 
