@@ -92,9 +92,9 @@ def accuracy(folder: Path | None, tasks: list[str]) -> None:
 def whole_range(folder: Path | None, tasks: list[str]) -> None:
     """The bundled models on fresh problems from generators that training did not use."""
 
-    def measure(task: str, count: int, families: dict | None) -> dict:
+    def measure(task: str, count: int, **draw) -> dict:
         solver = Solver.load(task)
-        names, problems = zip(*unseen_problems(task, count, families=families), strict=True)
+        names, problems = zip(*unseen_problems(task, count, **draw), strict=True)
         judged = outcomes(exam_of_problems(solver, problems))
         return {
             **summarize(judged),
@@ -103,9 +103,11 @@ def whole_range(folder: Path | None, tasks: list[str]) -> None:
         }
 
     for task in tasks:
-        print(task, kept(f"{task}-range", partial(measure, task, 1000, None)))
+        print(task, kept(f"{task}-range", partial(measure, task, 1000)))
     if "puzzle" in tasks:
-        print("6x6", kept("puzzle-6x6", partial(measure, "puzzle", 200, SIX_BY_SIX)))
+        # The misses on the first draw shaped a drill, so a second one checks the figure.
+        print("second draw", kept("puzzle-second-range", partial(measure, "puzzle", 1000, seed=1)))
+        print("6x6", kept("puzzle-6x6", partial(measure, "puzzle", 200, families=SIX_BY_SIX)))
 
 
 def paper_traces(folder: Path | None, tasks: list[str]) -> None:
