@@ -19,14 +19,21 @@ def import_file(path: Path) -> ModuleType:
     module = sys.modules["pencil_task"] = ModuleType("pencil_task")
     module.__file__ = str(path)
     sys.path.insert(0, folder)
+
+    def is_theirs(name: str) -> bool:
+        return Path(getattr(sys.modules.get(name), "__dict__", {}).get("__file__") or "").parent == path.parent
+
+    # A lazy import of theirs would run later, unseeded and with the folder no longer first.
+    former_filter = sys.get_lazy_imports_filter()
+    sys.set_lazy_imports_filter(lambda importer, *_: not is_theirs(importer))
     try:
         with blaming(path, "importing it"), seeded_random(0):
             exec(compile(code, path, "exec", dont_inherit=True), vars(module))
     finally:
+        sys.set_lazy_imports_filter(former_filter)
         sys.path.remove(folder)
-        for name in set(sys.modules) - before - {"pencil_task"}:
-            if Path(vars(sys.modules[name]).get("__file__") or "").parent == path.parent:
-                del sys.modules[name]
+        for name in filter(is_theirs, set(sys.modules) - before - {"pencil_task"}):
+            del sys.modules[name]
     if folder not in sys.path:
         sys.path.append(folder)  # for imports inside its functions; last, so that it hides nothing from us
     return module

@@ -1,6 +1,7 @@
 """How `traced` writes Python values and calls: equal ones alike, and the same in every process."""
 
 import re
+from annotationlib import Format
 from collections.abc import Callable, Mapping, Set
 from dataclasses import fields, is_dataclass
 from inspect import Parameter, Signature, isroutine, signature
@@ -49,7 +50,7 @@ def call_wording(function: Callable[..., Any], custom: Callable[..., str] | None
 
 def _signature(function: Any) -> Signature | None:
     try:
-        return signature(function)
+        return signature(function, annotation_format=Format.FORWARDREF)  # a method may name its unfinished class
     except TypeError, ValueError:
         return None
 

@@ -139,12 +139,15 @@ def test_held_out_bit_strings_have_nothing_in_common():
         assert {bits.count("1") % 2 for bits in test} == {0, 1}
 
 
-def test_each_task_has_its_own_helpers_and_keys(tmp_path, capsys):
-    text = "import random, mailcap\nprint(KEY := random.random())\nexample = lambda *_: mailcap.ROW | {'key': KEY}"
+@pytest.mark.parametrize("keyword", ["import", "lazy import"])
+def test_each_task_has_its_own_helpers_and_keys(keyword, tmp_path, capsys):
+    text = keyword + " random, tabnanny\nprint(KEY := random.random())\nexample = lambda *_: tabnanny.R | {'key': KEY}"
     rows = []
     for name in "ab":
         (tmp_path / name).mkdir()
-        (tmp_path / name / "mailcap.py").write_text(f"ROW = dict(prompt='{name}', completion='{name}')")
+        (tmp_path / name / "deeper.py").write_text(f"NAME = '{name}'")
+        helper = f"{keyword} deeper\nR = dict(prompt=deeper.NAME, completion='')"
+        (tmp_path / name / "tabnanny.py").write_text(helper)  # which hides a standard module
         rows.append(OwnTask.load(written(tmp_path / name, text)).row(Random(0), 1))
     assert [row["prompt"] for row in rows] == ["a", "b"]
     assert rows[0]["key"] == rows[1]["key"]

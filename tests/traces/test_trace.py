@@ -215,7 +215,7 @@ def test_a_generator_is_refused_only_while_tracing():
 def test_methods_leave_out_a_self_that_has_no_text():
     class Solver:
         @traced
-        def solve(self, n):
+        def solve(self: Solver, n):
             return n
 
         @traced
