@@ -48,7 +48,9 @@ def learning_curves(histories: dict) -> None:
     for task, entries in histories.items():
         millions = [entry["tokens"] / 1e6 for entry in entries]
         panel.plot(millions, [100 * entry["wrong_tokens"] for entry in entries], ".-", label=NAMES[task])
-    panel.set(xlabel="training tokens, millions", ylabel="wrong next tokens, %", yscale="log")
+    panel.set(xlabel="training tokens, millions", ylabel="wrong next tokens, %")
+    panel.set_yscale("symlog", linthresh=0.01)  # which has room for none
+    panel.set_ylim(bottom=0)
     _save(panels, "paper_traces")
 
 
