@@ -35,5 +35,6 @@ $(VENV)/.developing: $(VENV)/.installed
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@
 
+# With the environment's own NumPy, as Numba may not take the newest.
 $(VENV)/oldest: | $(VENV)/.installed
-	$(BIN)/pip install --quiet --target $@ transformers==5.17.0
+	$(BIN)/pip install --quiet --target $@ transformers==5.17.0 "$$($(BIN)/pip freeze | grep ^numpy==)"
