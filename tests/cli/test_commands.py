@@ -223,6 +223,13 @@ def test_a_closed_pipe_is_no_error(monkeypatch):
     assert "error" not in pencil("data", "sat", "out.jsonl")[0].stderr
 
 
+@pytest.mark.parametrize(("task", "least"), [("sat", 0.7), ("qbf", 1)])
+def test_the_models_of_the_papers_traces_load_and_solve(task, least):
+    model = Path(__file__).parents[2] / "models" / f"{task}-paper-trace"
+    _, [scores] = pencil("eval", model, "--sizes", 4, "--count", 20, "--max-tokens", 3000)
+    assert scores["problems"] == 20 and scores["accuracy"] >= least
+
+
 @pytest.mark.parametrize("task", TASKS)
 def test_each_bundled_model_is_right_on_fresh_test_problems(task, tmp_path):
     pencil("data", task, tmp_path / "test.jsonl", "--test", "--count", 20, "--sizes", "3-4", "--workers", 1)

@@ -124,6 +124,14 @@ def test_the_kinds_that_slip_come_up_more(tmp_path):
     assert first == same != other
 
 
+@pytest.mark.parametrize("name", [name for name, recipe in RECIPES.items() if recipe.drill])
+def test_a_drill_gives_other_rows_than_the_usual_kinds(name):
+    drilled = replace(RECIPES[name], min_size=4, max_size=4, varied=1)
+    tokenizer = drilled.setting.new_tokenizer()
+    rows, usual = (FreshRows(recipe, recipe.setting, tokenizer) for recipe in (drilled, replace(drilled, drill=None)))
+    assert sum(rows[index] != usual[index] for index in range(20)) > 15
+
+
 def test_a_drill_is_dense_in_wide_false_clauses():
     def wide_false_clauses(**changes):
         recipe = replace(RECIPES["qbf-paper-trace"], min_size=4, ramp=0, **changes)
